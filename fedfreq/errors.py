@@ -1,0 +1,21 @@
+"""The errors that users see. Each message is one line that names the cause and the mend."""
+
+
+class FedfreqError(Exception):
+    """Base of every error that fedfreq raises on purpose."""
+
+
+class InputError(FedfreqError, ValueError):
+    """An option, a file or a folder cannot be used."""
+
+
+class RoundFailedError(FedfreqError):
+    """A round ended without releasing a sum."""
+
+
+class MalformedError(FedfreqError):
+    """Bytes from the other party do not follow the wire format."""
+
+
+class RefusedError(FedfreqError):
+    """A node declines a request. The server sees the text, so it must never depend on data."""

@@ -1,0 +1,1 @@
+"""Protocols: what nodes send, and how the sums are read."""

@@ -1,0 +1,160 @@
+"""What a protocol is: public parameters, one integer vector a node, a sum, an estimator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.domain import Domain
+from fedfreq.options import Options
+from fedfreq.users import Users
+
+PILOT = -1
+PILOT_SHARE = 0.1
+
+P = TypeVar("P", bound="Protocol")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """One round is (epsilon, delta)-differentially private for each user who is asked in it."""
+
+    epsilon: float
+    delta: float = 0.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that the server knows before the first round.
+
+    cohorts:      how many disjoint groups of nodes there are to ask, the pilot aside
+    salt:         public randomness of this query, for hashes
+    noise_excess: a round's noise variance with no dropouts, over the accounted one (1 or more)
+    single_item:  the data's layout gives each user one row, so a cap of 1 loses nothing
+    """
+
+    options: Options
+    domain: Domain
+    cohorts: int = 1
+    salt: int = 0
+    noise_excess: float = 1.0
+    single_item: bool = False
+
+
+@dataclass(frozen=True)
+class Ask(Generic[P]):
+    """The next round: ask ``cohort`` (from 0, or PILOT) to encode with ``protocol``."""
+
+    protocol: P
+    cohort: int
+
+
+@dataclass(frozen=True, eq=False)
+class RoundSum(Generic[P]):
+    """A round that has ended.
+
+    total:        (protocol.length,) the sum; empty if the round failed
+    noise_excess: the variance of the noise in ``total`` over ``protocol.noise()``
+    """
+
+    protocol: P
+    cohort: int
+    total: Ints
+    noise_excess: float = 1.0
+
+    @property
+    def failed(self) -> bool:
+        return not len(self.total)
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """What an estimator returns. Arrays are (items,), in the domain's order.
+
+    Frequencies are shares of ``users``: everyone in the sums, the pilot included. Means are
+    scaled to [-1, 1]. Intervals are 95%. ``facts`` go to run.json, and ``warnings`` are shown
+    above the results.
+    """
+
+    users: float
+    frequency: Floats
+    low: Floats | None = None
+    high: Floats | None = None
+    mean: Floats | None = None
+    mean_low: Floats | None = None
+    mean_high: Floats | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
+"""Reads the sums of the rounds that did not fail (at least one). It sees nothing else."""
+
+
+@dataclass(frozen=True)
+class Protocol(ABC):
+    """The public parameters of one round.
+
+    A subclass is a frozen dataclass whose fields are bool, int, float, str, or tuples of them.
+    They travel to the nodes and into saved rounds as JSON. A node builds the object from what
+    the server sent, so ``__post_init__`` must raise ValueError for any values under which
+    ``cost`` would be wrong.
+
+    Cell 0 of every vector counts the users. One user moves any cell by at most 1, which is
+    what keeps sums from wrapping.
+    """
+
+    local: ClassVar[bool] = False
+    """Each user's own report is private, so the vector needs neither noise nor masks."""
+
+    domain_size: int
+
+    @classmethod
+    def wants_pilot(cls, setting: Setting) -> bool:
+        """Whether to set PILOT_SHARE of the users aside as the cohort PILOT."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
+        """Step from the rounds so far, failed ones included, to the next; None ends the query.
+
+        It depends on its arguments alone, which is what lets a query resume.
+        """
+
+    @classmethod
+    @abstractmethod
+    def estimators(cls) -> Mapping[str, Estimator]:
+        """The estimators by name. Import them here, so that a node does not load them."""
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """Cells in a vector, cell 0 included."""
+
+    @property
+    def one_hot(self) -> bool:
+        """Each user adds 1 to exactly one cell after cell 0, so a report can travel as an index."""
+        return False
+
+    @abstractmethod
+    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+        """Return the (length,) int64 sum of the users' vectors, without the noise of ``noise``."""
+
+    def noise(self) -> Floats | None:
+        """(length,) variance of the Skellam noise that a round's sum must hold, if any."""
+        return None
+
+    @abstractmethod
+    def cost(self, delta: float, adjacency: str) -> Cost:
+        """The privacy that one round spends, worked out from the fields alone.
+
+        ``delta`` is the most that it may use. Local protocols are always asked for "replace".
+        """
+
+    def facts(self) -> Mapping[str, Any]:
+        """The settings as resolved, for run.json: rows, width, max_items and the like."""
+        return {}

@@ -1,0 +1,115 @@
+"""A batch of users and what they hold, in the form that encoders read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedfreq.arrays import Bools, Floats, Ints, Words
+
+MAX_USERS = 1_000_000_000
+BATCH = 1 << 18
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Users:
+    """User ``u`` holds the pairs ``start[u]:start[u + 1]``, with distinct items in rising order.
+
+    key:     (users,) tells a user from the others at the node, the same each time it is read
+    start:   (users + 1,)
+    item:    (pairs,) positions in the domain
+    outside: (users,) how many of the user's distinct items are not in the domain
+    value:   (pairs,) finite and scaled to [-1, 1], or None without values
+    clipped: (pairs,) whether the value was outside its range, or None without values
+    count:   (users,) how many identical users each stands for, or None for one each.
+             ``batches`` spells them out, so an encoder never meets it.
+    """
+
+    key: Words
+    start: Ints
+    item: Ints
+    outside: Ints
+    value: Floats | None = None
+    clipped: Bools | None = None
+    count: Ints | None = None
+
+    @classmethod
+    def one_item_each(cls, item: Ints, value: Floats | None = None) -> Self:
+        n = len(item)
+        clipped = None if value is None else np.zeros(n, bool)
+        key = np.arange(n, dtype=np.uint64)
+        return cls(key, np.arange(n + 1), item, np.zeros(n, np.int32), value, clipped)
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    @property
+    def total(self) -> int:
+        """The number of users that the batch stands for."""
+        return len(self) if self.count is None else int(self.count.sum())
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """(users,) pairs that each user holds."""
+        return self.start[1:] - self.start[:-1]
+
+    @cached_property
+    def owner(self) -> Ints:
+        """(pairs,) the user who holds each pair."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def between(self, first: int, stop: int) -> Self:
+        """A view of the users ``first:stop``."""
+        start = self.start[first : stop + 1]
+        return self._select(slice(first, stop), start - start[0], slice(start[0], start[-1]))
+
+    def take(self, index: Ints) -> Self:
+        """The users at ``index``, in that order."""
+        sizes = self.sizes[index]
+        start = _offsets(sizes)
+        pairs = np.repeat(self.start[index] - start[:-1], sizes) + np.arange(start[-1])
+        return self._select(index, start, pairs)
+
+    def capped(self, cap: int, rng: np.random.Generator) -> Self:
+        """Keep at most ``cap`` pairs of each user, drawn uniformly without replacement."""
+        if self.sizes.max(initial=0) <= cap:
+            return self
+        over = np.flatnonzero(self.sizes[self.owner] > cap)
+        owner = self.owner[over]
+        order = np.argsort(owner << 32 | rng.integers(1 << 32, size=len(over)))
+        keep = np.ones(len(self.item), bool)
+        # Sorting shuffles within each user, so slot j of a user now holds a random pair of theirs.
+        keep[over[order[over - self.start[owner] >= cap]]] = False
+        return self._select(slice(None), _offsets(np.minimum(self.sizes, cap)), keep)
+
+    def batches(self) -> Iterator[Self]:
+        """Yield every user once, without counts, in batches of bounded size."""
+        if self.count is None:
+            for first in range(0, len(self), BATCH):
+                yield self if len(self) <= BATCH else self.between(first, first + BATCH)
+            return
+        edges = _offsets(self.count)
+        single = replace(self, count=None)
+        for first in range(0, int(edges[-1]), BATCH):
+            copies = np.diff(np.clip(edges, first, first + BATCH))
+            rows = np.repeat(np.arange(len(self)), copies)
+            batch = single.take(rows)
+            copy = np.arange(first, first + len(rows)) - edges[rows]
+            yield replace(batch, key=batch.key + (copy.astype(np.uint64) << np.uint64(32)))
+
+    def _select(self, users: slice | Ints, start: Ints, pairs: slice | Ints | Bools) -> Self:
+        return type(self)(
+            self.key[users],
+            start,
+            self.item[pairs],
+            self.outside[users],
+            None if self.value is None else self.value[pairs],
+            None if self.clipped is None else self.clipped[pairs],
+            None if self.count is None else self.count[users],
+        )
+
+
+def _offsets(sizes: Ints) -> Ints:
+    return np.concatenate(([0], np.cumsum(sizes)))

@@ -1,0 +1,1 @@
+"""Simulations, studies and the command line."""

@@ -1,0 +1,1 @@
+"""The Flower Strategy and ServerApp."""
