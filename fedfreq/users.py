@@ -40,7 +40,7 @@ class Users:
         n = len(item)
         clipped = None if value is None else np.zeros(n, bool)
         key = np.arange(n, dtype=np.uint64)
-        return cls(key, np.arange(n + 1), item, np.zeros(n, np.int32), value, clipped)
+        return cls(key, np.arange(n + 1), item, np.zeros(n, np.int64), value, clipped)
 
     def __len__(self) -> int:
         return len(self.key)
