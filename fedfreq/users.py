@@ -93,7 +93,7 @@ class Users:
         edges = _offsets(self.count)
         single = replace(self, count=None)
         for first in range(0, int(edges[-1]), BATCH):
-            copies = np.diff(np.clip(edges, first, first + BATCH))
+            copies = np.diff(edges.clip(first, first + BATCH)).astype(np.int64)
             rows = np.repeat(np.arange(len(self)), copies)
             batch = single.take(rows)
             copy = np.arange(first, first + len(rows)) - edges[rows]

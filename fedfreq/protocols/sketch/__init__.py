@@ -1,0 +1,1 @@
+"""The count sketch, summed securely under distributed noise."""

@@ -1,0 +1,46 @@
+"""The published estimators for shared, fresh and hybrid hashes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedfreq.arrays import Floats
+from fedfreq.domain import Domain
+from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.sketch.tallies import Tallies
+
+
+def median_counts(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Floats:
+    """(slots,) unclipped counts.
+
+    One rule gives all three estimators: among rounds with the same buckets, add each row's signed
+    cell and take one median over the rows; then add those medians.
+    """
+    groups: dict[tuple[int, int, int], list[RoundSum[Sketch]]] = defaultdict(list)
+    for s in sums:
+        groups[s.protocol.rows, s.protocol.width, s.protocol.bucket_salt].append(s)
+    counts = np.zeros(sums[0].protocol.slots)
+    for group in groups.values():
+        readings = np.zeros((group[0].protocol.rows, len(counts)))
+        for s in group:
+            buckets, signs = s.protocol.places(domain)
+            readings += signs * np.take_along_axis(s.protocol.table(s.total), buckets, axis=1)
+        counts += np.median(readings, axis=0)
+    return counts
+
+
+def median(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Estimate:
+    """As published, a pilot only sizes the sketch, so the other rounds speak for its users."""
+    main = [s for s in sums if s.cohort >= 0] or sums
+    tallies = Tallies.of(sums)
+    shares = median_counts(main, domain) / Tallies.of(main).users
+    mean = None
+    if domain.has_values:
+        up, down = shares[::2], shares[1::2]
+        shares = up + down
+        mean = np.divide(up - down, shares, out=np.zeros(len(domain)), where=shares > 0).clip(-1, 1)
+    return Estimate(
+        tallies.users, shares, mean=mean, facts=tallies.facts(), warnings=tallies.warnings()
+    )
