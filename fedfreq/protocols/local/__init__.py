@@ -1,0 +1,1 @@
+"""Key-value protocols under local differential privacy: PrivKV, PrivKVM and PCKV."""

@@ -1,0 +1,72 @@
+"""The default estimator: each key's posterior, under a prior learnt from all the keys."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.domain import Domain
+from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.local import prior
+from fedfreq.protocols.local.likelihood import Likelihood, alike, subset
+from fedfreq.protocols.local.reading import Reading
+
+_CHUNK = 32  # keys whose grids fit in a processor's cache together
+_TEACHERS = 1500  # about the most groups of keys that the prior is learnt from
+
+
+def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
+    reading = Reading.of(sums)
+    users = max(reading.users, 1)
+    passes, group = alike([counts for _, counts in reading.passes], users)
+    frequencies, means = prior.frequency_cells(users), prior.mean_cells(bool(passes[0].sign_gain))
+    shape = len(frequencies) - 1, len(means) - 1
+
+    def likelihoods(groups: Ints) -> Iterator[Likelihood]:
+        for first in range(0, len(groups), _CHUNK):
+            chunk = subset(passes, groups[first : first + _CHUNK])
+            yield Likelihood.of(chunk, users, frequencies, means)
+
+    members = np.bincount(group)
+    teachers, keys = _sample(members)
+    taught = list(likelihoods(teachers))
+    evidence = np.concatenate([_by_cell(chunk, shape) for chunk in taught])
+    learnt, cautious = prior.learn(evidence, keys, frequencies)
+
+    chunks = taught if len(teachers) == len(members) else likelihoods(np.arange(len(members)))
+    results = np.hstack([_posterior(chunk, learnt, cautious) for chunk in chunks])
+    # Rounding turns the thin end cells into the values that they stand for.
+    frequency, low, high, mean, *mean_interval = results.round(12)[:, group] + 0.0
+    if reading.left_out:
+        high = np.minimum(high / (1 - reading.left_out) ** 2, 1)
+    return reading.estimate(frequency, mean, (low, high), mean_interval)
+
+
+def _sample(members: Ints) -> tuple[Ints, Floats]:
+    """Pick groups evenly, and large ones surely. Return them, and the keys that each stands for."""
+    if len(members) <= _TEACHERS:
+        return np.arange(len(members)), members.astype(float)
+    chance = np.minimum((members / members.sum() + 1 / len(members)) * _TEACHERS / 2, 1)
+    picked = np.flatnonzero(np.diff(np.floor(chance.cumsum() + 0.5), prepend=0))
+    return picked, members[picked] / chance[picked]
+
+
+def _by_cell(likelihood: Likelihood, shape: tuple[int, int]) -> Floats:
+    """(keys, *shape) each key's average likelihood in each of the prior's cells."""
+    keys, cells = len(likelihood.weight), shape[0] * shape[1]
+    places = likelihood.places(shape[1]) + cells * np.arange(keys)[:, None, None]
+    sums = np.bincount(places.ravel(), likelihood.weight.ravel(), keys * cells)
+    return np.asarray(sums, float).reshape(keys, *shape)
+
+
+def _posterior(likelihood: Likelihood, learnt: Floats, cautious: Floats) -> Floats:
+    """(6, keys) the estimate, low and high of the frequency, and then of the mean."""
+    places = likelihood.places(learnt.shape[1])
+    sharp, wide = (likelihood.weight * belief.take(places) for belief in (learnt, cautious))
+    rows = []
+    for axis, kept in ((likelihood.frequency, "kfm->kf"), (likelihood.mean, "kfm->km")):
+        estimate, mass = axis.mean(np.einsum(kept, sharp)), np.einsum(kept, wide)
+        low, high = axis.quantile(mass, 0.025), axis.quantile(mass, 0.975)
+        rows += [estimate, np.minimum(low, estimate), np.maximum(high, estimate)]
+    return np.array(rows)

@@ -1,0 +1,91 @@
+"""What every local protocol's sum comes down to: three counts a key, and their expectations."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.domain import MAX_ITEMS
+from fedfreq.errors import InputError
+from fedfreq.protocols.base import Estimator, Protocol, RoundSum, Setting
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """For a key of frequency f and mean m, each of ``trials`` reports shows the key with
+    probability ``base + gain f``, and its sign (0 if not shown) has the expectation
+    ``sign_gain f m + fake (1 - f)``.
+
+    Arrays are (keys,). ``plus`` of the ``present`` reports had the sign +1. Without values,
+    ``sign_gain`` is 0.
+    """
+
+    trials: Floats
+    present: Floats
+    plus: Floats
+    fake: Floats
+    base: float
+    gain: float
+    sign_gain: float
+
+    @property
+    def minus(self) -> Floats:
+        return self.present - self.plus
+
+    def frequency(self) -> Floats:
+        """(keys,) the unbiased estimate, which may leave [0, 1]; 0 for a key without reports."""
+        return ratio(self.present - self.base * self.trials, self.gain * self.trials)
+
+
+@dataclass(frozen=True)
+class KeyValueProtocol(Protocol):
+    """A local protocol whose sum reads as ``Counts``, which is all that `bayes` needs."""
+
+    local: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not is_whole(self.domain_size, 1, MAX_ITEMS):
+            raise ValueError(f"a domain holds 1 to {MAX_ITEMS:,} items")
+
+    @classmethod
+    def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.bayes import bayes
+
+        return {"bayes": bayes}
+
+    @abstractmethod
+    def counts(self, total: Ints) -> Counts:
+        """Read a (length,) sum."""
+
+
+K = TypeVar("K", bound=KeyValueProtocol)
+
+
+def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, Counts]]:
+    """Add up the cohorts that were asked the same question, in order. A pilot asks no keys."""
+    totals: dict[K, Any] = defaultdict(int)
+    for ended in sums:
+        if ended.cohort >= 0 and not ended.failed:
+            totals[ended.protocol] += ended.total
+    return [(protocol, protocol.counts(total)) for protocol, total in totals.items()]
+
+
+def chosen_variant(setting: Setting, name: str, *known: str) -> str:
+    variant = setting.options.variant
+    if variant not in ("auto", *known):
+        mend = f"use {', '.join(known)} or auto" if known else "leave it out"
+        raise InputError(f"--protocol {name} has no --variant {variant}: {mend}")
+    return variant
+
+
+def is_whole(number: object, low: int, high: int) -> bool:
+    return isinstance(number, int) and low <= number <= high
+
+
+def ratio(top: Floats, bottom: Floats, otherwise: Floats | float = 0.0) -> Floats:
+    """``top / bottom``, and ``otherwise`` where ``bottom`` is 0."""
+    return np.divide(top, bottom, out=np.zeros(top.shape) + otherwise, where=bottom != 0)

@@ -1,0 +1,198 @@
+"""PCKV (Gu, Li, Cheng, Xiong and Cao, 2020): each user randomises one of their own pairs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fedfreq.arrays import Ints
+from fedfreq.domain import Domain
+from fedfreq.protocols.base import PILOT, Ask, Cost, Estimator, RoundSum, Setting
+from fedfreq.protocols.local import sizes
+from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant, is_whole
+from fedfreq.users import Users
+
+VARIANTS = ("response", "unary")
+# Rarer noise than this would be lost to rounding, so a larger finite epsilon is not used up.
+_LARGEST_EPSILON = 25.0
+
+
+@dataclass(frozen=True)
+class PCKV(KeyValueProtocol):
+    """A vector is the users, then every key with "+1", then (with ``values``) with "-1".
+
+    A user pads their pairs to ``cap`` with dummies and draws one. The ``variant`` "unary" answers
+    about every key. "response" names one cell, and a last cell stands for all the dummies.
+    "sizes" is the pilot, which tells only how many pairs the user holds. ``lossless`` records
+    that no user can have more than ``cap``.
+    """
+
+    epsilon: float
+    variant: str = "response"
+    cap: int = 1
+    values: bool = True
+    lossless: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.epsilon > 0 or self.variant not in (*VARIANTS, "sizes"):
+            raise ValueError("PCKV needs an epsilon above 0 and a known variant")
+        if not is_whole(self.cap, 1, self.domain_size):
+            raise ValueError("the cap is from 1 to the number of keys")
+
+    @classmethod
+    def wants_pilot(cls, setting: Setting) -> bool:
+        known = setting.single_item or setting.options.max_items or len(setting.domain) == 1
+        return not known
+
+    @classmethod
+    def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
+        variant = chosen_variant(setting, "pckv", *VARIANTS)
+        options, keys = setting.options, len(setting.domain)
+        cohort = sum(ended.cohort != PILOT for ended in past)
+        if cohort >= setting.cohorts:
+            return None
+        if cohort:
+            return Ask(past[-1].protocol, cohort)
+        pilot = cls(keys, options.epsilon, "sizes", values=setting.domain.has_values)
+
+        def padded(cap: int) -> Self:
+            lossless = setting.single_item or cap == keys
+            return replace(pilot, cap=cap, lossless=lossless).best(variant)
+
+        if not cls.wants_pilot(setting):
+            return Ask(padded(1 if setting.single_item else min(options.max_items or 1, keys)), 0)
+        if not past:
+            return Ask(pilot, PILOT)
+        found = sizes.Sizes.of(past)
+        if found is None:  # nothing is known, so leave nothing out
+            return Ask(padded(keys), 0)
+        return Ask(padded(found.best_cap(lambda cap, users: padded(cap).variance(users))), 0)
+
+    @classmethod
+    def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.published import pckv_mle
+
+        return {**super().estimators(), "mle": pckv_mle}
+
+    def best(self, variant: str = "auto") -> Self:
+        """This protocol in the given variant; for "auto", the one of lower variance."""
+        choices = VARIANTS if variant == "auto" else (variant,)
+        return min((replace(self, variant=name) for name in choices), key=lambda p: p.variance(1))
+
+    @property
+    def signs(self) -> int:
+        return 2 if self.values else 1
+
+    @property
+    def length(self) -> int:
+        if self.variant == "sizes":
+            return 1 + len(sizes.tops(self.domain_size))
+        return 1 + self.signs * self.domain_size + self.one_hot
+
+    @property
+    def one_hot(self) -> bool:
+        return self.variant != "unary"
+
+    def chances(self) -> tuple[float, float]:
+        """The chance that the drawn pair gives way to noise, and that noise shows a given key.
+
+        This is the paper's mechanism with its optimised budgets, written as a mixture. The second
+        is its b. Noise takes either sign alike.
+        """
+        if math.isinf(self.epsilon):
+            return 0.0, 0.0
+        growth = math.expm1(min(self.epsilon, _LARGEST_EPSILON))
+        if self.variant == "unary":
+            shown = self.signs / (growth + 2 * self.signs)
+            return 0.5 / (1 - shown), shown
+        padded_keys = self.domain_size + self.cap
+        shown = self.signs / (self.cap * growth + self.signs * padded_keys)
+        return padded_keys * shown, shown
+
+    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+        if self.variant == "sizes":
+            return sizes.encode(users, self.domain_size, self.epsilon, rng)
+        size, keys = len(users), self.domain_size
+        hidden, shown = self.chances()
+        place = rng.integers(np.maximum(users.sizes, self.cap))
+        noisy = rng.random(size) < hidden
+        pairs = (users.start[:-1] + place)[(place < users.sizes) & ~noisy]
+        cells = users.item[pairs]
+        if self.values:
+            value = 0.0 if users.value is None else users.value[pairs]
+            cells = cells + keys * (rng.uniform(-1, 1, len(pairs)) >= value)
+        if self.variant == "response":
+            noise = rng.integers(self.signs * (keys + self.cap), size=np.count_nonzero(noisy))
+            cells = np.concatenate((cells, noise[noise < self.signs * keys]))
+        vector = np.bincount(1 + cells, minlength=self.length)
+        vector[0] = size
+        if self.variant == "response":
+            vector[-1] = size - len(cells)
+        else:
+            _add_unary_noise(vector[1:].reshape(self.signs, keys), size, shown, rng)
+        return vector
+
+    def cost(self, delta: float, adjacency: str) -> Cost:
+        """This is the privacy argument. With h and b from ``chances`` and s signs:
+
+        Unary: a user's report is pure noise with a chance of at least h. Otherwise one slot is
+        forced, which multiplies an output's chance by at most s / b. So any user's chance of an
+        output lies between h and h + (1 - h) s / b times that of noise: a ratio of e^epsilon.
+
+        Response: noise gives every padded (key, sign) the chance b / s. A user draws any one of
+        them with a chance of at most 1 / cap, and so adds at most (1 - h) / cap, which is
+        (e^epsilon - 1) b / s. Merging the dummies' cells afterwards can only hide more.
+
+        The pilot is plain randomised response.
+        """
+        return Cost(float(self.epsilon))
+
+    def variance(self, users: float) -> float:
+        """The variance of the unbiased estimate of a rare key's frequency."""
+        shown = self.chances()[1]
+        return shown * (1 - shown) / (users * self._gains()[0] ** 2)
+
+    def counts(self, total: Ints) -> Counts:
+        keys = self.domain_size
+        blocks = total[1 : 1 + self.signs * keys].reshape(-1, keys).astype(float)
+        trials = np.full(keys, float(total[0]))
+        shown = self.chances()[1]
+        return Counts(trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains())
+
+    def facts(self) -> Mapping[str, Any]:
+        return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.cap}
+
+    def _gains(self) -> tuple[float, float]:
+        """What a holder adds to the chance of their key, and to its expected sign at value 1."""
+        hidden, shown = self.chances()
+        told = (1 - hidden) / self.cap
+        return told * (1 - shown if self.variant == "unary" else 1), told * self.values
+
+
+def frequency_variance(
+    users: float, keys: int, epsilon: float, cap: int = 1, values: bool = True
+) -> float:
+    """The variance of the unbiased estimate of a rare key's frequency, in the better variant."""
+    return PCKV(keys, epsilon, cap=min(cap, keys), values=values).best().variance(users)
+
+
+def _add_unary_noise(blocks: Ints, users: int, shown: float, rng: np.random.Generator) -> None:
+    """Add to the (signs, keys) true reports the noise of every other slot of every user.
+
+    Slots are independent, so their sum is drawn directly, whatever the number of users.
+    """
+    free = users - blocks.sum(axis=0)
+    if users == 1:  # the same draw, several times faster
+        draw = rng.random(len(free))
+        noise, minus = free & (draw < shown), free & (draw < shown / 2)
+    else:
+        noise = rng.binomial(free, shown)
+        minus = rng.binomial(noise, 0.5)
+    if len(blocks) == 1:
+        blocks += noise
+    else:
+        blocks[0] += noise - minus
+        blocks[1] += minus

@@ -1,0 +1,162 @@
+"""PrivKV (Ye, Hu, Meng and Zheng, 2019): each user answers about one key, drawn at random."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.domain import Domain
+from fedfreq.protocols.base import Ask, Cost, Estimator, RoundSum, Setting
+from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant
+from fedfreq.users import Users
+
+# Shrinks a budget by more than rounding can add to it.
+ROUND_DOWN = 1 - 1e-12
+
+
+@dataclass(frozen=True)
+class PrivKV(KeyValueProtocol):
+    """A vector is the users, then for every key the reports "absent", "+1" and "-1".
+
+    Presence is told by randomised response at ``key_epsilon``, and the sign of the rounded value
+    at ``value_epsilon``. Where that is 0 no sign is sent, and the last block is left out.
+    ``budget`` only names the split.
+    """
+
+    key_epsilon: float
+    value_epsilon: float
+    budget: str = "tight"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.key_epsilon >= 0 and self.value_epsilon >= 0):
+            raise ValueError("an epsilon is 0 or more")
+
+    @classmethod
+    def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
+        chosen_variant(setting, "privkv")
+        if len(past) >= setting.cohorts:
+            return None
+        options, domain = setting.options, setting.domain
+        epsilons = split(options.epsilon, options.budget, domain.has_values)
+        return Ask(cls(len(domain), *epsilons, options.budget), len(past))
+
+    @classmethod
+    def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.published import em, privkv_mle
+
+        return {**super().estimators(), "mle": privkv_mle, "em": em}
+
+    @property
+    def length(self) -> int:
+        return 1 + (3 if self.value_epsilon else 2) * self.domain_size
+
+    @property
+    def one_hot(self) -> bool:
+        return True
+
+    @cached_property
+    def fakes(self) -> Floats:
+        """(keys,) the value that a user who lacks the key answers with."""
+        return np.broadcast_to(0.0, self.domain_size)
+
+    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+        # Each lie is drawn as `uniform < chance`, so rounding can only make it likelier.
+        size = len(users)
+        key = rng.integers(self.domain_size, size=size)
+        holders, pairs = _find(users, key)
+        present = rng.random(size) < lie_chance(self.key_epsilon)
+        present[holders] ^= True
+        block = present.astype(np.int64)
+        if self.value_epsilon:
+            value = self.fakes[key]
+            value[holders] = 0.0 if users.value is None else users.value[pairs]
+            minus = rng.uniform(-1, 1, size) >= value
+            minus ^= rng.random(size) < lie_chance(self.value_epsilon)
+            block += present & minus
+        vector = np.bincount(1 + block * self.domain_size + key, minlength=self.length)
+        vector[0] = size
+        return vector
+
+    def cost(self, delta: float, adjacency: str) -> Cost:
+        """The largest log ratio of two users' chances of one report. This is the privacy argument.
+
+        The key is drawn without looking at the data. Given the key, with p and q the chances of
+        truth and lie, "absent" has the chance q1 or p1. A sign has a chance from p1 q2 to p1 p2
+        for a holder, and q1 (1 +- fake (p2 - q2)) / 2 for anyone else. So the largest ratios are
+        between two holders, p2 / q2, and between a holder and the rarer sign of a fake.
+        """
+        fake = float(np.abs(self.fakes).max())
+        against_fake = self.key_epsilon + _sign_loss(self.value_epsilon, fake)
+        return Cost(float(max(self.value_epsilon, against_fake)))
+
+    def counts(self, total: Ints) -> Counts:
+        blocks = total[1:].reshape(-1, self.domain_size).astype(float)
+        lie, sign_kept = lie_chance(self.key_epsilon), math.tanh(self.value_epsilon / 2)
+        return Counts(
+            trials=blocks.sum(axis=0),
+            present=blocks[1:].sum(axis=0),
+            plus=blocks[1],
+            fake=lie * sign_kept * self.fakes,
+            base=lie,
+            gain=1 - 2 * lie,
+            sign_gain=(1 - lie) * sign_kept,
+        )
+
+    def facts(self) -> Mapping[str, Any]:
+        return {"budget": self.budget}
+
+
+def split(
+    epsilon: float, budget: str, values: bool, value_share: float = 0.5
+) -> tuple[float, float]:
+    """The key's and the value's epsilon in a round whose fakes have mean 0.
+
+    The paper gives half of ``epsilon`` to the key and ``value_share`` of it to the value, and
+    counts the sum of the two. The true loss is less. The tight split doubles the value's part, and
+    raises the key's until the loss is that sum.
+    """
+    if not values:
+        return epsilon, 0.0
+    if budget == "paper" or math.isinf(epsilon):
+        return epsilon / 2, epsilon * value_share
+    value_epsilon = 2 * value_share * epsilon
+    allowed = (0.5 + value_share) * epsilon * ROUND_DOWN
+    return allowed - _sign_loss(value_epsilon, 0.0), value_epsilon
+
+
+def frequency_variance(
+    users: float, keys: int, epsilon: float, budget: str = "tight", values: bool = True
+) -> float:
+    """The variance of the unbiased estimate of a rare key's frequency."""
+    lie = lie_chance(split(epsilon, budget, values)[0])
+    return keys / users * lie * (1 - lie) / (1 - 2 * lie) ** 2
+
+
+def lie_chance(epsilon: float) -> float:
+    """1 / (1 + e^epsilon), in a form that cannot overflow."""
+    return math.exp(-epsilon) / (1 + math.exp(-epsilon))
+
+
+def _sign_loss(value_epsilon: float, fake: float) -> float:
+    """The log of a holder's best chance of a sign, p2, over a fake's worst."""
+    if fake == 1:
+        return value_epsilon
+    return -math.log((1 - fake + (1 + fake) * math.exp(-value_epsilon)) / 2)
+
+
+def _find(users: Users, key: Ints) -> tuple[Ints, Ints]:
+    """The users who hold their entry of the (users,) ``key``, and where those pairs are."""
+    if not len(users.item):
+        return key[:0], key[:0]
+    # A binary search in every user's sorted items at once, for the last one at or below the key.
+    place, last = users.start[:-1], users.start[1:] - 1
+    for power in reversed(range(int(users.sizes.max() - 1).bit_length())):
+        probe = np.minimum(place + (1 << power), last)
+        place = np.where(users.item[probe] <= key, probe, place)
+    holders = np.flatnonzero((users.item.take(place, mode="clip") == key) & (users.sizes > 0))
+    return holders, place[holders]

@@ -1,0 +1,104 @@
+"""What every local estimator shares: the pooled counts, the users, the facts and the warnings."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from fedfreq.arrays import Floats
+from fedfreq.errors import RoundFailedError
+from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.local.counts import Counts, K, pooled, ratio
+from fedfreq.protocols.local.pckv import PCKV
+from fedfreq.protocols.local.sizes import Sizes
+
+_NOTABLE = 0.05
+# With this much noise in a frequency, its 95% interval is as wide as all of 0 to 1.
+_HOPELESS_SD = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Reading(Generic[K]):
+    """``left_out`` is the share of pairs that a cap dropped, or None if it is not known."""
+
+    passes: list[tuple[K, Counts]]
+    users: int
+    left_out: float | None
+
+    @staticmethod
+    def of(sums: Sequence[RoundSum[K]]) -> "Reading[K]":
+        if not (passes := pooled(sums)):
+            raise RoundFailedError("only the pilot round ended, and it asks about no item")
+        cohorts: dict[int, int] = {}
+        for ended in sums:  # PrivKVM asks a cohort several times
+            cohorts[ended.cohort] = max(cohorts.get(ended.cohort, 0), int(ended.total[0]))
+        protocol = passes[0][0]
+        left_out: float | None = 0.0
+        if isinstance(protocol, PCKV) and not protocol.lossless:
+            sizes = Sizes.of(sums)
+            left_out = sizes.left_out(protocol.cap) if sizes else None
+        return Reading(passes, sum(cohorts.values()), left_out)
+
+    def estimate(
+        self,
+        frequency: Floats,
+        mean: Floats,
+        interval: Sequence[Floats | None] = (None, None),
+        mean_interval: Sequence[Floats | None] = (None, None),
+    ) -> Estimate:
+        """Wrap (keys,) results. The means are dropped where the reports carry no values."""
+        protocol, counts = self.passes[-1]
+        means = (mean, *mean_interval) if counts.sign_gain else (None, None, None)
+        facts: dict[str, Any] = {**protocol.facts(), "pairs_left_out": self.left_out}
+        return Estimate(
+            users=self.users,
+            frequency=frequency,
+            low=interval[0],
+            high=interval[1],
+            mean=means[0],
+            mean_low=means[1],
+            mean_high=means[2],
+            facts=facts,
+            warnings=(*self._noise_warning(), *self._cap_warning()),
+        )
+
+    def _noise_warning(self) -> list[str]:
+        protocol, counts = self.passes[0]
+        if _says_something(counts):
+            return []
+        better = "--protocol sketch would do better"
+        if isinstance(protocol, PCKV):
+            return [f"These results say almost nothing: the noise hides every item; {better}."]
+        reports = f"about {counts.trials.mean():,.0f} reports an item"
+        if protocol.domain_size > 20:
+            better += ", and so would --protocol pckv if each user holds few of the items"
+        return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
+
+    def _cap_warning(self) -> list[str]:
+        if self.left_out is not None and self.left_out < _NOTABLE:
+            return []
+        cap = f"Counting at most {self.passes[0][0].facts()['max_items']} of each user's items"
+        if self.left_out is None:
+            return [
+                f"{cap} makes frequencies and their intervals too low if users hold more. "
+                "Without --max-items, a pilot measures that."
+            ]
+        return [
+            f"{cap} left out about {self.left_out:.0%} of the pairs, so frequencies are too low. "
+            "A larger --max-items trades that for noise."
+        ]
+
+
+def _says_something(counts: Counts) -> bool:
+    """Whether the noise is moderate, and some key was shown more often than noise would show it."""
+    trials, base = counts.trials, counts.base
+    if base * (1 - base) >= trials.mean() * (counts.gain * _HOPELESS_SD) ** 2:
+        return False
+    if not base:
+        return bool(counts.present.any())
+    # Chernoff's bound on each key's tail, against a 5% chance that noise lifts any of them.
+    share = ratio(counts.present, trials).clip(base, 1 - 1e-12)
+    divergence = share * np.log(share / base) + (1 - share) * np.log((1 - share) / (1 - base))
+    return bool((trials * divergence).max() > math.log(20 * len(trials)))

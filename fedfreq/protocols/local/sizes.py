@@ -1,0 +1,85 @@
+"""PCKV's pilot: how many pairs users hold, by randomised response, and the cap that follows."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
+from fedfreq.users import Users
+
+# Past the last bin that stands out, each is taken to hold at most this share of the one before:
+# a tail like size^-2.5.
+_TAIL = 2**-1.5
+
+
+def tops(keys: int) -> Ints:
+    """(bins,) the most pairs in each bin: 0, 1, 2, 4, 8 and so on, up to ``keys``."""
+    return np.minimum([0, *(1 << power for power in range((keys - 1).bit_length() + 1))], keys)
+
+
+def encode(users: Users, keys: int, epsilon: float, rng: np.random.Generator) -> Ints:
+    """Each user names their bin, e^epsilon times as likely as any other."""
+    top = tops(keys)
+    named = np.searchsorted(top, users.sizes)
+    noisy = rng.random(len(users)) < _noise_chance(len(top), epsilon)
+    named[noisy] = rng.integers(len(top), size=np.count_nonzero(noisy))
+    return np.concatenate(([len(users)], np.bincount(named, minlength=len(top))))
+
+
+def _noise_chance(bins: int, epsilon: float) -> float:
+    odds = math.exp(-epsilon)
+    return bins * odds / (1 + (bins - 1) * odds)
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """The (bins,) ``shares`` of users in the bins that end at ``top``, from a pilot's ``users``."""
+
+    top: Ints
+    shares: Floats
+    users: int
+
+    @classmethod
+    def of(cls, sums: Sequence[RoundSum[Any]]) -> Self | None:
+        """Read the pilot. None if there was none, or if its noise hides every user's pairs."""
+        pilot = next((s for s in sums if s.cohort == PILOT and not s.failed), None)
+        if pilot is None or not (users := int(pilot.total[0])):
+            return None
+        top = tops(pilot.protocol.domain_size)
+        noise = _noise_chance(len(top), pilot.protocol.epsilon)
+        shares = (pilot.total[1:] / users - noise / len(top)) / (1 - noise)
+        spread = math.sqrt(noise / len(top) / users) / (1 - noise)
+        clear = np.flatnonzero(shares > 3.5 * spread)
+        if not len(clear):
+            return None
+        # Noise in a far bin would pass for a great many pairs, and a real tail may hide in it.
+        for index in range(clear[-1] + 1, len(top)):
+            shares[index] = min(max(shares[index], 0) + spread, _TAIL * shares[index - 1])
+        shares = shares.clip(0)
+        return cls(top, shares / shares.sum(), users) if shares[1:].any() else None
+
+    def pairs(self, cap: float = math.inf) -> float:
+        """About how many pairs a user holds, counting at most ``cap``."""
+        typical = np.sqrt(self.top[1:] * (self.top[:-1] + 1.0))
+        return float(self.shares[1:] @ np.minimum(typical, cap))
+
+    def left_out(self, cap: int) -> float:
+        """The share of all pairs that the cap drops."""
+        return 1 - self.pairs(cap) / self.pairs()
+
+    def best_cap(self, variance: Callable[[int, float], float]) -> int:
+        """The cap of least squared error, given a key's ``variance(cap, users)``.
+
+        The cap's bias is in proportion to a key's frequency. Those are not known yet, so they are
+        taken to follow Zipf's law, or to be all alike where that makes them larger.
+        """
+        keys, pairs = int(self.top[-1]), self.pairs()
+        zipf = 1 / np.arange(1, keys + 1)
+        square = max(np.mean(np.minimum(zipf * pairs / zipf.sum(), 1) ** 2), (pairs / keys) ** 2)
+        users = self.users * (1 - PILOT_SHARE) / PILOT_SHARE
+        caps: list[int] = self.top[1:].tolist()
+        return min(caps, key=lambda cap: variance(cap, users) + square * self.left_out(cap) ** 2)
