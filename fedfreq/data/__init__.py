@@ -1,0 +1,1 @@
+"""Getting data in: tables, domains, built-in data sets and simulated populations."""

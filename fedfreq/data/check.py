@@ -1,0 +1,65 @@
+"""Tell a node's operator how their file will be read. The text is exact, so it stays local."""
+
+import numpy as np
+
+from fedfreq.data.cleaning import positions, to_users
+from fedfreq.data.files import FilePath
+from fedfreq.data.tables import Columns, Table, read_table
+from fedfreq.domain import Domain
+from fedfreq.errors import InputError
+
+_EXAMPLES = 5
+
+
+def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> str:
+    """The text of ``fedfreq check``."""
+    try:
+        table, refusal = read_table(path, columns, lenient=True), None
+    except InputError as error:
+        table, refusal = read_table(path, columns), error
+    lines = [f"Read as: {table.account}"]
+    if refusal:
+        lines.append(f"A node would refuse it: {refusal}")
+    lines += [f"A simulation would stop: {fault}" for fault in table.faults]
+    if not len(table):
+        return "\n".join([*lines, "Users: 0"])
+
+    seen = domain or Domain(table.names)
+    if seen.has_values and not table.has_values:
+        lines.append("A node would refuse to give means: there is no value column (--value)")
+        seen = Domain(seen.items)
+    users, cleaning = to_users(table, seen)
+    lines += [f"Users: {users.total:,}", f"Distinct items: {len(table.names):,}"]
+    median, most = np.quantile(users.sizes, [0.5, 0.95], weights=users.count, method="inverted_cdf")
+    lines.append(
+        f"Items a user{' in the domain' if domain else ''}: median {median:,}, "
+        f"95% have at most {most:,}, largest {users.sizes.max():,}"
+    )
+    lines += _values(table)
+    if domain:
+        lines += _coverage(table, domain)
+    lines += [note.capitalize() for note in cleaning.notes()] or ["No row was dropped or changed"]
+    return "\n".join(lines)
+
+
+def _values(table: Table) -> list[str]:
+    if table.value is None:
+        return []
+    finite = table.value[np.isfinite(table.value)]
+    span = f"from {finite.min():g} to {finite.max():g}, " if len(finite) else ""
+    return [f"Values: {span}{len(table) - len(finite):,} missing"]
+
+
+def _coverage(table: Table, domain: Domain) -> list[str]:
+    inside = positions(table.names, domain) >= 0
+    rows = np.bincount(table.item, minlength=len(table.names))
+    lines = [
+        f"In the domain: {rows[inside].sum():,} of {len(table):,} rows "
+        f"({rows[inside].sum() / len(table):.1%}), {inside.sum():,} of {len(inside):,} items"
+    ]
+    strays = np.flatnonzero(~inside)
+    if len(strays):
+        commonest = strays[np.argsort(-rows[strays], kind="stable")[:_EXAMPLES]]
+        shown = ", ".join(f"{table.names[at][:40]!r} ({rows[at]:,})" for at in commonest)
+        lines.append(f"Most rows outside it: {shown}")
+    return lines

@@ -1,0 +1,107 @@
+"""Turn a table's rows into users who hold distinct items of the domain, with scaled values."""
+
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+
+from fedfreq.arrays import Bools, Ints
+from fedfreq.data.tables import Table
+from fedfreq.domain import Domain
+from fedfreq.errors import InputError
+from fedfreq.users import Users
+
+
+@dataclass(frozen=True)
+class Cleaning:
+    """What became of a table's rows. These are exact counts, so they never leave a node.
+
+    rows:       all rows of data; each is kept, or is in one of the next four counts
+    unreadable: rows that a lenient reading dropped
+    outside:    rows whose item is not in the domain
+    missing:    rows whose value is missing, NaN or infinite
+    repeated:   rows merged into an earlier one of the same user and item
+    clipped:    kept pairs whose value was outside its range
+    """
+
+    rows: int = 0
+    unreadable: int = 0
+    outside: int = 0
+    missing: int = 0
+    repeated: int = 0
+    clipped: int = 0
+
+    def notes(self) -> list[str]:
+        """One line for each kind of change that was made."""
+        counts = {
+            "rows dropped as unreadable": self.unreadable,
+            "rows dropped as outside the domain": self.outside,
+            "rows dropped for a missing value": self.missing,
+            "rows merged as repeats of a user and item": self.repeated,
+            "values clipped to their range": self.clipped,
+        }
+        return [f"{change}: {count:,}" for change, count in counts.items() if count]
+
+
+def positions(names: tuple[str, ...], domain: Domain) -> Ints:
+    """(names,) each name's position in the domain, or -1."""
+    if names == domain.items:
+        return np.arange(len(names))
+    index = dict(zip(domain.items, range(len(domain)), strict=True))
+    return np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
+
+
+def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
+    """Every user of the table remains, even with no pairs. What a row holds is never an error."""
+    if domain.has_values and table.value is None:
+        raise InputError("a value range needs a value column: name it with --value")
+    users = len(table.key)
+    item = positions(table.names, domain)[table.item]
+    inside = item >= 0
+    strays = np.sort(table.user[~inside] << 32 | table.item[~inside])
+    outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)
+
+    values = table.value if domain.has_values else None
+    keep = inside if values is None else inside & np.isfinite(values)
+    pair = (table.user << 32 | item)[keep]
+    kept = len(pair)
+    del item
+    if values is None:
+        pair.sort()
+    else:
+        order = pair.argsort()
+        pair, values = pair[order], values[keep][order]
+        del order
+    first = _firsts(pair)
+    if not first.all():
+        pair = pair[first]
+        if values is not None:
+            group = np.cumsum(first) - 1
+            # Dividing first keeps the sum of huge values finite.
+            values = np.bincount(group, values / np.bincount(group)[group]).astype(float)
+    item = pair & 0xFFFFFFFF
+    start = np.concatenate(([0], np.cumsum(np.bincount(pair >> 32, minlength=users))))
+    del pair
+
+    clipped = None
+    if values is not None and domain.ranges is not None:
+        low, high = domain.ranges[:, 0][item], domain.ranges[:, 1][item]
+        slack = (high - low) * 1e-12  # A mean of values at the limit can round past it.
+        clipped = (values < low - slack) | (values > high + slack)
+        values = (values.clip(low, high) - low) / (high - low) * 2 - 1
+    cleaning = Cleaning(
+        rows=len(table) + table.dropped,
+        unreadable=table.dropped,
+        outside=len(strays),
+        missing=len(table) - len(strays) - kept,
+        repeated=kept - len(item),
+        clipped=0 if clipped is None else int(clipped.sum()),
+    )
+    return Users(table.key, start, item, outside, values, clipped, table.count), cleaning
+
+
+def _firsts(ordered: Ints) -> Bools:
+    """Which entries of a sorted array differ from the one before."""
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return first

@@ -1,0 +1,115 @@
+"""Which column of a table plays which part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+from fedfreq.errors import InputError
+from fedfreq.options import Options, flag
+
+_DEFAULT_NAMES = {
+    "user": ("user",),
+    "item": ("item", "key"),
+    "value": ("value",),
+    "count": ("count",),
+    "node_column": (),
+    "round_column": (),
+}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each column is a name, a number from 1, ``"none"``, or None for its default name."""
+
+    user: str | None = None
+    item: str | None = None
+    value: str | None = None
+    count: str | None = None
+    delimiter: str | None = None
+    node_column: str | None = None
+    round_column: str | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+
+    @property
+    def given(self) -> dict[str, str]:
+        """The folded name or the number given for each part, without those set to none."""
+        texts = {part: getattr(self, part) for part in _DEFAULT_NAMES}
+        folded = {part: fold(text) for part, text in texts.items() if text is not None}
+        return {part: text for part, text in folded.items() if text != "none"}
+
+    @property
+    def numbers(self) -> list[int]:
+        """The columns' numbers when all are given by number, which means a file has no header."""
+        texts = self.given.values()
+        return [int(text) for text in texts] if all(map(str.isdecimal, texts)) else []
+
+    @property
+    def names(self) -> set[str]:
+        """The folded names that mark a line as the header."""
+        unset = [part for part in _DEFAULT_NAMES if getattr(self, part) is None]
+        return {*self.given.values(), *(name for part in unset for name in _DEFAULT_NAMES[part])}
+
+    def locate(self, header: Sequence[str]) -> dict[str, int]:
+        """Map each part that the table has to its column's position."""
+        found = {part: self._position(part, text, header) for part, text in self.given.items()}
+        free = [fold(name) if at not in found.values() else "" for at, name in enumerate(header)]
+        for part, defaults in _DEFAULT_NAMES.items():
+            matches = [at for at, name in enumerate(free) if name in defaults]
+            if matches and getattr(self, part) is None:
+                if len(matches) > 1:
+                    raise InputError(
+                        f"{_listed([header[at] for at in matches])} could each be the {part} "
+                        f"column: rename one, or choose with {flag(part)}"
+                    )
+                found[part] = matches[0]
+        self._check(found, header)
+        return {part: found[part] for part in _DEFAULT_NAMES if part in found}
+
+    def _position(self, part: str, text: str, header: Sequence[str]) -> int:
+        matches = [at for at, name in enumerate(header) if fold(name) == text]
+        if len(matches) > 1:
+            raise InputError(f"{len(matches)} columns are called {text!r}: rename all but one")
+        if matches:
+            return matches[0]
+        if text.isdecimal() and not self.numbers:
+            raise InputError("give all columns by name, or all by number if there is no header")
+        if text.isdecimal() and 1 <= int(text) <= len(header):
+            return int(text) - 1
+        raise InputError(
+            f"there is no column {getattr(self, part)!r} for {flag(part)} among {_listed(header)}"
+        )
+
+    def _check(self, found: dict[str, int], header: Sequence[str]) -> None:
+        if "item" not in found:
+            raise InputError(
+                f"none of {_listed(header)} is called item or key: name the column with --item, "
+                "or give its number if there is no header"
+            )
+        if "user" in found and "count" in found:
+            raise InputError(
+                "a count column says how many users a row stands for, so it cannot go with a "
+                "user column: give --count none, or --value to estimate its mean"
+            )
+        if found.get("user") == found["item"]:
+            raise InputError("--user and --item name the same column")
+        others = [name for at, name in enumerate(header) if at not in found.values()]
+        if self.value is not None:
+            others = [name for name in others if fold(name) != "value"]
+        if self.user is None and "user" not in found and others:
+            # Taking rows for users would void the guarantee of anyone with several rows.
+            raise InputError(
+                f"no column is called user: if one of {_listed(others)} tells users apart, name "
+                "it with --user; if each row is a different user, give --user none"
+            )
+
+
+def fold(name: object) -> str:
+    """A column's name without its case and outer spaces."""
+    return str(name).strip().casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if names[12:] else "")
