@@ -1,0 +1,92 @@
+"""The plain sum: one stage, in which the server sees every node's vector.
+
+A one-hot vector travels as its number of users and their sorted cells whenever that is shorter
+than the packed vector, so a reply's length tells the two forms apart.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fedfreq.arrays import Ints
+from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.summation.base import Sum
+from fedfreq.summation.cohort import Cohort
+from fedfreq.summation.residues import Layout, Residues
+
+_ANSWERED = b"answered"
+
+
+class PlainSum(Sum):
+    """Adds unmasked vectors as they arrive."""
+
+    stages = ("input",)
+    input_stage = 0
+
+    def _request(self, position: int) -> bytes:
+        return b""
+
+    def _accept(self, position: int, data: bytes) -> None:
+        if self.layout.one_hot and len(data) < self.layout.packed_bytes:
+            cells = _decode_cells(self.layout, data)
+            self._sum.add_at(0, len(cells))
+            self._sum.add_ones(cells)
+        else:
+            self._sum.add(Residues.unpack(self.layout, data))
+
+
+def plain_reply(
+    state: bytes,
+    request: bytes,
+    cohort: Cohort,
+    layout: Layout,
+    session: bytes,
+    vector: Callable[[], Ints],
+) -> tuple[bytes, bytes]:
+    """Answer a PlainSum: the node's new state and its reply. Arguments as for ``secure_reply``."""
+    if state:
+        raise RefusedError("this node has already answered in this round")
+    if request:
+        raise MalformedError("the request for a plain sum must be empty")
+    counts = vector()
+    users = int(counts[0])
+    if not layout.one_hot or reply_bytes(layout, users) == layout.packed_bytes:
+        return _ANSWERED, Residues.of(layout, counts).pack()
+    return _ANSWERED, _encode_cells(layout, counts)
+
+
+def reply_bytes(layout: Layout, users: int) -> int:
+    count_bytes, cell_bytes = _widths(layout)
+    listed = count_bytes + users * cell_bytes
+    return min(listed, layout.packed_bytes) if layout.one_hot else layout.packed_bytes
+
+
+def _widths(layout: Layout) -> tuple[int, int]:
+    """Bytes for the number of users, and for one user's cell."""
+    cell_bytes = (layout.length.bit_length() + 7) // 8
+    most_users = layout.packed_bytes // cell_bytes
+    return (most_users.bit_length() + 7) // 8, cell_bytes
+
+
+def _encode_cells(layout: Layout, counts: Ints) -> bytes:
+    users = int(counts[0])
+    held = (counts[1:] != 0).nonzero()[0] + 1
+    repeats = counts[held]
+    if counts.shape != (layout.length,) or (repeats < 0).any() or repeats.sum() != users:
+        raise ValueError(f"the vector must be {layout.length} integers, one-hot for each user")
+    count_bytes, cell_bytes = _widths(layout)
+    digits = held.repeat(repeats).astype("<i8").view(np.uint8).reshape(users, 8)
+    return users.to_bytes(count_bytes, "little") + digits[:, :cell_bytes].tobytes()
+
+
+def _decode_cells(layout: Layout, data: bytes) -> Ints:
+    count_bytes, cell_bytes = _widths(layout)
+    users = int.from_bytes(data[:count_bytes], "little")
+    if len(data) != count_bytes + users * cell_bytes:
+        raise MalformedError("a list of cells must hold one for each user")
+    digits = np.zeros((users, 8), np.uint8)
+    digits[:, :cell_bytes] = np.frombuffer(data[count_bytes:], np.uint8).reshape(-1, cell_bytes)
+    cells: Ints = digits.view("<i8").ravel()
+    if users and (cells[0] < 1 or cells[-1] >= layout.length or (cells[1:] < cells[:-1]).any()):
+        raise MalformedError(f"cells must be sorted, and from 1 to {layout.length - 1}")
+    return cells

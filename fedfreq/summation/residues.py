@@ -1,0 +1,161 @@
+"""Vectors of integers modulo powers of two: their arithmetic, their masks and their packing."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import NDArray
+
+from fedfreq.arrays import Ints
+from fedfreq.errors import MalformedError
+
+# Masks are expanded this many bytes at a time, so that they are added from the cache.
+_CHUNK = 1 << 17
+_ZEROS = memoryview(bytes(_CHUNK))
+_COUNTER = modes.CTR(bytes(16))
+_BIT_VALUES = np.array([[1 << bit] for bit in range(8)], np.uint8)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """``length`` signed cells: the first ``wide`` of 64 bits, the others of ``bits``.
+
+    ``one_hot`` promises that cell 0 counts the users, and that each user adds 1 to one other cell.
+    """
+
+    length: int
+    bits: int
+    wide: int = 0
+    one_hot: bool = False
+
+    def __post_init__(self) -> None:
+        if any(type(number) is not int for number in (self.length, self.bits, self.wide)):
+            raise ValueError(f"a layout's sizes are whole numbers, not {self}")
+        if not (self.length >= 1 and 2 <= self.bits <= 64 and 0 <= self.wide <= self.length):
+            raise ValueError(f"a layout needs a cell, 2 to 64 bits and wide <= length, not {self}")
+
+    @property
+    def narrow(self) -> int:
+        return self.length - self.wide
+
+    @property
+    def word_bytes(self) -> int:
+        """The size of the smallest machine word that holds a narrow cell."""
+        return 1 << ((self.bits - 1) // 8).bit_length()
+
+    @property
+    def packed_bytes(self) -> int:
+        return 8 * self.wide + (self.narrow * self.bits + 7) // 8
+
+    @property
+    def mask_bytes(self) -> int:
+        return 8 * self.wide + self.narrow * self.word_bytes
+
+
+class Residues:
+    """A vector in a layout, zero at first.
+
+    Cells wrap at their machine word, a multiple of the modulus, so the spare high bits need
+    dropping only on the way out.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._wide: NDArray[Any] = np.zeros(layout.wide, "<u8")
+        self._narrow: NDArray[Any] = np.zeros(layout.narrow, f"<u{layout.word_bytes}")
+
+    @classmethod
+    def of(cls, layout: Layout, vector: Ints) -> Self:
+        """Reduce ``vector``, of shape (length,)."""
+        if vector.shape != (layout.length,) or vector.dtype.kind not in "iu":
+            raise ValueError(f"the vector must be {layout.length} integers")
+        residues = cls(layout)
+        residues._wide[:] = vector[: layout.wide]
+        residues._narrow[:] = vector[layout.wide :]
+        return residues
+
+    def signed(self) -> Ints:
+        """The cells read as two's complement, of shape (length,)."""
+        spare = 64 - self._layout.bits
+        narrow = (self._narrow.astype(np.int64) << spare) >> spare
+        return np.concatenate([self._wide.astype(np.int64), narrow])
+
+    def add(self, other: "Residues") -> None:
+        self._wide += other._wide
+        self._narrow += other._narrow
+
+    def add_at(self, cell: int, amount: int) -> None:
+        wide = self._layout.wide
+        words, index = (self._wide, cell) if cell < wide else (self._narrow, cell - wide)
+        words[index] = (words.item(index) + amount) % (1 << 8 * words.itemsize)
+
+    def add_ones(self, cells: Ints) -> None:
+        """Add 1 for each time that a cell is named in ``cells``, which is sorted."""
+        wide = self._layout.wide
+        split = cells.searchsorted(wide)
+        for words, indices in (self._wide, cells[:split]), (self._narrow, cells[split:] - wide):
+            if len(indices):
+                np.add.at(words, indices, words.dtype.type(1))
+
+    def add_mask(self, seed: bytes, sign: int) -> None:
+        """Add (sign 1) or subtract (sign -1) the AES-CTR stream of ``seed``, a word to a cell."""
+        stream = Cipher(algorithms.AES(seed), _COUNTER).encryptor()
+        combine = np.add if sign > 0 else np.subtract
+        for cells, zeros, mask in self._chunks:
+            stream.update_into(zeros, self._buffer)
+            combine(cells, mask, cells)
+
+    @cached_property
+    def _buffer(self) -> bytearray:
+        return bytearray(min(self._layout.mask_bytes, _CHUNK) + 15)
+
+    @cached_property
+    def _chunks(self) -> list[tuple[NDArray[Any], memoryview, NDArray[Any]]]:
+        """Runs of cells, each with as many zero bytes and the buffer seen as as many words."""
+        runs = [
+            words[start : start + _CHUNK // words.itemsize]
+            for words in (self._wide, self._narrow)
+            for start in range(0, len(words), _CHUNK // words.itemsize)
+        ]
+        return [
+            (run, _ZEROS[: run.nbytes], np.frombuffer(self._buffer, run.dtype, len(run)))
+            for run in runs
+        ]
+
+    def pack(self) -> bytes:
+        """The wide cells; byte 0 of every narrow cell, byte 1, ...; then likewise each last bit.
+
+        Planes pack with a few whole-array operations, where interleaved bits would need many.
+        """
+        whole, rest = divmod(self._layout.bits, 8)
+        planes = self._planes()
+        parts = [self._wide.tobytes(), planes[:whole].tobytes()]
+        if rest:
+            bits = np.ascontiguousarray(planes[whole]) & _BIT_VALUES[:rest]
+            parts.append(np.packbits(bits, bitorder="little").tobytes())
+        return b"".join(parts)
+
+    @classmethod
+    def unpack(cls, layout: Layout, data: bytes) -> Self:
+        if len(data) != layout.packed_bytes:
+            raise MalformedError(f"a vector takes {layout.packed_bytes} bytes, not {len(data)}")
+        whole, rest = divmod(layout.bits, 8)
+        residues = cls(layout)
+        residues._wide[:] = np.frombuffer(data, "<u8", layout.wide)
+        packed = np.frombuffer(data, np.uint8)[8 * layout.wide :]
+        planes, cells = residues._planes(), layout.narrow
+        for index in range(whole):
+            planes[index] = packed[index * cells : (index + 1) * cells]
+        if rest:
+            bits = np.unpackbits(packed[whole * cells :], bitorder="little")
+            if bits[rest * cells :].any():
+                raise MalformedError("a vector's padding bits must be zero")
+            values = bits[: rest * cells].reshape(rest, cells) * _BIT_VALUES[:rest]
+            planes[whole] = np.bitwise_or.reduce(values)
+        return residues
+
+    def _planes(self) -> NDArray[np.uint8]:
+        """A view of the narrow cells' bytes, of shape (word_bytes, narrow)."""
+        return self._narrow.view(np.uint8).reshape(-1, self._layout.word_bytes).T

@@ -1,0 +1,151 @@
+"""A node's side of the secure sum (Bonawitz et al. 2017), as a function of its saved state.
+
+The vector leaves under a self mask and one pair mask for each peer. Two secrets are shared among
+the peers: the self mask's seed, and a recovery key that seals the pair masks' seeds. The server
+gets the first if the vector is in the sum and the second if it is not, never both.
+
+Bonawitz et al. share a second private key where we share the recovery key. Either one reveals
+the node's pair seeds and nothing else: our private key is never shared, and a pair's seed and its
+two sealing keys are independent outputs of HKDF. So one key exchange a peer does the work of two.
+"""
+
+import secrets
+from collections.abc import Callable
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from fedfreq.arrays import Ints
+from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.summation import wire
+from fedfreq.summation.cohort import Cohort
+from fedfreq.summation.residues import Layout, Residues
+from fedfreq.summation.shamir import NO_SHARE, SHARE_BYTES, deal
+from fedfreq.summation.wire import KEY_BYTES
+
+# What a node keeps for each peer after the share stage: whether it adds (1) or subtracts (0) their
+# mask, the mask's seed, and the key that opens the peer's shares.
+_LINK_BYTES = 1 + 2 * KEY_BYTES
+# And after the input stage: whether it masked with the peer, and its shares of the two secrets.
+_HELD_BYTES = 1 + 2 * SHARE_BYTES
+
+
+def secure_reply(
+    state: bytes,
+    request: bytes,
+    cohort: Cohort,
+    layout: Layout,
+    session: bytes,
+    vector: Callable[[], Ints],
+) -> tuple[bytes, bytes]:
+    """Answer one stage of a SecureSum: the node's new state and its reply.
+
+    ``state`` is empty at first. It is secret, and must replace the old one before the reply is
+    sent: that is what keeps a node from answering a stage twice. ``vector`` gives the input, of
+    shape (length,), and is called once, after the input stage's request has passed every check.
+    """
+    digest = wire.round_digest(cohort, layout, session)
+    if not cohort.neighbours:
+        raise RefusedError("a secure sum needs a cohort with neighbours")
+    if state and not state.startswith(digest):
+        raise RefusedError("the cohort, layout or session differs from that of the earlier stages")
+    due, kept = state[len(digest)] if state else wire.ADVERTISE, state[len(digest) + 1 :]
+    stage, body = wire.unframe(digest, request)
+    if stage > wire.UNMASK:
+        raise MalformedError(f"there is no stage {stage}")
+    if stage != due:
+        fault = "was already answered" if stage < due else "came out of order"
+        raise RefusedError(f"the {wire.STAGES[stage]} stage {fault}")
+
+    if stage == wire.ADVERTISE:
+        kept, reply = _advertise(body)
+    elif stage == wire.SHARE:
+        kept, reply = _share(kept, body, cohort, digest)
+    elif stage == wire.INPUT:
+        kept, reply = _mask(kept, body, cohort, layout, vector)
+    else:
+        kept, reply = b"", _unmask(kept, body, cohort)
+    return digest + bytes([stage + 1]) + kept, wire.frame(digest, stage, reply)
+
+
+def _advertise(body: bytes) -> tuple[bytes, bytes]:
+    wire.expect_length(body, 0)
+    private = secrets.token_bytes(32)
+    return private, X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
+
+
+def _share(kept: bytes, body: bytes, cohort: Cohort, digest: bytes) -> tuple[bytes, bytes]:
+    private_key = X25519PrivateKey.from_private_bytes(kept)
+    own = private_key.public_key().public_bytes_raw()
+    peers = wire.pieces(body, wire.PUBLIC_KEY_BYTES)
+    if len(peers) > cohort.neighbours or len({own, *peers}) <= len(peers):
+        raise MalformedError(f"a node has at most {cohort.neighbours} peers, with distinct keys")
+    _require_peers(len(peers), cohort)
+
+    self_seed, (own_share, *seed_shares) = deal(1 + len(peers), cohort.threshold)
+    # A node that needs recovering is gone, so it has no use for a share of its own.
+    recovery_key, (_, *key_shares) = deal(1 + len(peers), cohort.threshold)
+    links, pair_seeds, sealed = [], [], []
+    for peer, seed_share, key_share in zip(peers, seed_shares, key_shares, strict=True):
+        lower = own < peer
+        derivation = HKDF(SHA256(), 3 * KEY_BYTES, digest, own + peer if lower else peer + own)
+        keys = derivation.derive(wire.exchange(private_key, peer))
+        pair_seed, upward, downward = (
+            keys[:KEY_BYTES],
+            keys[KEY_BYTES:-KEY_BYTES],
+            keys[-KEY_BYTES:],
+        )
+        sending, receiving = (upward, downward) if lower else (downward, upward)
+        links.append(bytes([lower]) + pair_seed + receiving)
+        pair_seeds.append(pair_seed)
+        sealed.append(wire.seal(sending, seed_share + key_share))
+    commitments = wire.commit(self_seed) + wire.commit(recovery_key)
+    escrow = wire.seal(recovery_key, b"".join(pair_seeds))
+    return b"".join([own_share, self_seed, *links]), b"".join([commitments, *sealed, escrow])
+
+
+def _mask(
+    kept: bytes, body: bytes, cohort: Cohort, layout: Layout, vector: Callable[[], Ints]
+) -> tuple[bytes, bytes]:
+    own_share, self_seed = kept[:SHARE_BYTES], kept[SHARE_BYTES : 2 * SHARE_BYTES]
+    links = wire.pieces(kept[2 * SHARE_BYTES :], _LINK_BYTES)
+    present = body[: len(links)]
+    if not set(present) <= {0, 1}:
+        raise MalformedError("a peer is either present (1) or absent (0)")
+    wire.expect_length(body, len(links) + sum(present) * wire.SEALED_BYTES)
+    _require_peers(sum(present), cohort)
+
+    masked = Residues.of(layout, vector())
+    masked.add_mask(self_seed, 1)
+    sealed = iter(wire.pieces(body[len(links) :], wire.SEALED_BYTES))
+    held = [own_share]
+    for link, is_present in zip(links, present, strict=True):
+        shares = None
+        if is_present:
+            masked.add_mask(link[1:-KEY_BYTES], 1 if link[0] else -1)
+            # Shares that do not open are the peer's fault, and its other holders can stand in.
+            shares = wire.unseal(link[-KEY_BYTES:], next(sealed))
+        held.append(bytes([is_present]) + (shares or 2 * NO_SHARE))
+    return b"".join(held), masked.pack()
+
+
+def _unmask(kept: bytes, body: bytes, cohort: Cohort) -> bytes:
+    held = wire.pieces(kept[SHARE_BYTES:], _HELD_BYTES)
+    wire.expect_length(body, len(held))
+    shares = [kept[:SHARE_BYTES]]
+    for entry, wanted in zip(held, body, strict=True):
+        if wanted == wire.SELF_SEED | wire.RECOVERY_KEY:
+            raise RefusedError("a node never gives both kinds of share for one peer")
+        if wanted not in ((wire.SELF_SEED, wire.RECOVERY_KEY) if entry[0] else (wire.NEITHER,)):
+            raise MalformedError("one kind of share is due for each peer that shared, and no other")
+        shares.append(entry[1:-SHARE_BYTES] if wanted == wire.SELF_SEED else entry[-SHARE_BYTES:])
+    _require_peers(body.count(wire.SELF_SEED), cohort)
+    return b"".join(shares)
+
+
+def _require_peers(peers: int, cohort: Cohort) -> None:
+    """Enough peers for the threshold, and no more missing than the whole round may lose."""
+    needed = max(cohort.threshold - 1, cohort.neighbours - cohort.dropouts, 1)
+    if peers < needed:
+        raise RefusedError(f"too few peers are left: {peers}, where this node needs {needed}")

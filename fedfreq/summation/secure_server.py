@@ -1,0 +1,151 @@
+"""The server's side of the secure sum: it relays keys and shares, adds, and removes the masks."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import combinations, islice
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from fedfreq.errors import MalformedError, RoundFailedError
+from fedfreq.randomness import generator
+from fedfreq.summation import wire
+from fedfreq.summation.base import Sum
+from fedfreq.summation.cohort import Cohort
+from fedfreq.summation.residues import Layout, Residues
+from fedfreq.summation.shamir import NO_SHARE, SHARE_BYTES, rebuild
+from fedfreq.summation.wire import COMMITMENT_BYTES, SEALED_BYTES
+
+
+class SecureSum(Sum):
+    """Learns the sum of the included nodes' vectors and nothing else about them."""
+
+    stages = wire.STAGES
+    input_stage = wire.INPUT
+
+    def __init__(self, cohort: Cohort, layout: Layout, session: bytes) -> None:
+        if not cohort.neighbours:
+            raise ValueError("a secure sum needs a cohort with neighbours")
+        super().__init__(cohort, layout, session)
+        self._digest = wire.round_digest(cohort, layout, session)
+        self._probe = X25519PrivateKey.generate()
+        self._keys: dict[int, bytes] = {}
+        self._known_keys: set[bytes] = set()
+        self._peers: dict[int, list[int]] = {}  # Sorted, and only those that advertised.
+        self._dealt: dict[int, bytes] = {}  # Replies to the share stage.
+        self._revealed: dict[int, bytes] = {}  # Replies to the unmask stage.
+
+    def _request(self, position: int) -> bytes:
+        peers = self._peers.get(position, [])
+        if self.stage == wire.ADVERTISE:
+            body = b""
+        elif self.stage == wire.SHARE:
+            body = b"".join([self._keys[peer] for peer in peers])
+        elif self.stage == wire.INPUT:
+            sealed = [self._sealed(peer, position) for peer in peers if peer in self._dealt]
+            body = bytes([peer in self._dealt for peer in peers]) + b"".join(sealed)
+        else:
+            body = bytes(map(self._wanted, peers))
+        return wire.frame(self._digest, self.stage, body)
+
+    def _accept(self, position: int, data: bytes) -> None:
+        stage, body = wire.unframe(self._digest, data)
+        if stage != self.stage:
+            raise MalformedError(f"the reply is not for the {self.stages[self.stage]} stage")
+        if stage == wire.ADVERTISE:
+            # A low-order or copied key would make the node's neighbours fail, so stop it here.
+            wire.exchange(self._probe, body)
+            if body in self._known_keys:
+                raise MalformedError("another node has advertised this public key")
+            self._known_keys.add(body)
+            self._keys[position] = body
+        elif stage == wire.SHARE:
+            wire.expect_length(body, wire.share_reply_bytes(len(self._peers[position])))
+            self._dealt[position] = body
+        elif stage == wire.INPUT:
+            self._sum.add(Residues.unpack(self.layout, body))
+        else:
+            wire.expect_length(body, (1 + len(self._peers[position])) * SHARE_BYTES)
+            self._revealed[position] = body
+
+    def _close(self) -> None:
+        if self.stage == wire.ADVERTISE:
+            self._peers = {
+                position: sorted(self._answered.intersection(neighbours))
+                for position, neighbours in draw_graph(self.cohort)
+                if position in self._answered
+            }
+        elif self.stage == wire.UNMASK:
+            # Every secret first, so that a failure leaves the sum as it was.
+            for seed, sign in list(self._leftover_masks()):
+                self._sum.add_mask(seed, -sign)
+            self._dealt.clear()
+            self._revealed.clear()
+
+    def _slot(self, node: int, peer: int) -> int:
+        """Where ``peer`` stands in the lists of ``node``."""
+        return bisect_left(self._peers[node], peer)
+
+    def _sealed(self, sender: int, recipient: int) -> bytes:
+        start = 2 * COMMITMENT_BYTES + self._slot(sender, recipient) * SEALED_BYTES
+        return self._dealt[sender][start : start + SEALED_BYTES]
+
+    def _wanted(self, node: int) -> int:
+        """In the unmask stage, whose nodes are the included ones: the secret of ``node`` to ask."""
+        if node in self._asked:
+            return wire.SELF_SEED
+        return wire.RECOVERY_KEY if node in self._dealt else wire.NEITHER
+
+    def _leftover_masks(self) -> Iterator[tuple[bytes, int]]:
+        """The seed and sign of each mask in the sum that no other mask cancels."""
+        for node, dealt in self._dealt.items():
+            peers = self._peers[node]
+            if node in self._asked:
+                yield self._secret(node, dealt[:COMMITMENT_BYTES]), 1
+            elif not self._asked.isdisjoint(peers):
+                recovery_key = self._secret(node, dealt[COMMITMENT_BYTES : 2 * COMMITMENT_BYTES])
+                escrow = dealt[2 * COMMITMENT_BYTES + len(peers) * SEALED_BYTES :]
+                if (seeds := wire.unseal(recovery_key, escrow)) is None:
+                    raise _faulty(node)
+                for peer, seed in zip(peers, wire.pieces(seeds, wire.KEY_BYTES), strict=True):
+                    if peer in self._asked:
+                        yield seed, 1 if self._keys[peer] < self._keys[node] else -1
+
+    def _secret(self, node: int, commitment: bytes) -> bytes:
+        """Rebuild the secret that was asked for. One share more gets round a wrong one."""
+        threshold = self.cohort.threshold
+        shares = list(islice(self._shares(node), threshold + 1))
+        if len(shares) < threshold:
+            raise RoundFailedError(
+                f"only {len(shares)} shares of node {node}'s secret came back in the unmask stage "
+                f"and {threshold} are needed, so nothing was released: "
+                "raise --max-dropout or --timeout"
+            )
+        for chosen in combinations(shares, threshold):
+            if wire.commit(secret := rebuild(dict(chosen))) == commitment:
+                return secret
+        raise _faulty(node)
+
+    def _shares(self, node: int) -> Iterator[tuple[int, bytes]]:
+        """The revealed shares of a node's secret, with each holder's index in the deal."""
+        for index, holder in enumerate([node, *self._peers[node]]):
+            if holder in self._revealed:
+                start = 0 if holder == node else (1 + self._slot(holder, node)) * SHARE_BYTES
+                if (share := self._revealed[holder][start : start + SHARE_BYTES]) != NO_SHARE:
+                    yield index, share
+
+
+def draw_graph(cohort: Cohort) -> Iterator[tuple[int, list[int]]]:
+    """Each position with its neighbours: the nearest on a ring in a fresh random order."""
+    ring: list[int] = generator().permutation(cohort.size).tolist()
+    before = cohort.neighbours // 2
+    after = cohort.neighbours - before
+    unrolled = ring * 3
+    for place, position in enumerate(ring, cohort.size):
+        yield position, unrolled[place - before : place] + unrolled[place + 1 : place + 1 + after]
+
+
+def _faulty(node: int) -> RoundFailedError:
+    return RoundFailedError(
+        f"the masks of node {node} cannot be rebuilt in the unmask stage, so nothing was released: "
+        "it or its peers sent wrong shares; run again without the faulty nodes"
+    )
