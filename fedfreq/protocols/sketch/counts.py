@@ -1,0 +1,40 @@
+"""Estimated counts with their 95% intervals."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedfreq.arrays import Floats
+from fedfreq.protocols.sketch.prior import Z95, Evidence
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """Arrays are (items,). An interval runs from ``value - below`` to ``value + above``."""
+
+    value: Floats
+    below: Floats
+    above: Floats
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> Self:
+        """Posterior means. A count is whole, so one that is all but certain is rounded."""
+        mean, variance = evidence.moments()
+        low, high = evidence.interval()
+        certain = (variance < 0.03) & (evidence.variance < 0.03)
+        mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
+        return cls(mean, mean - low, high - mean)
+
+    def scaled(self, factor: float) -> Self:
+        return type(self)(self.value * factor, self.below * factor, self.above * factor)
+
+    def widened(self, below: Floats, above: Floats) -> Self:
+        """With a further, independent error of these 95% extents."""
+        return type(self)(self.value, np.hypot(self.below, below), np.hypot(self.above, above))
+
+    def sampled(self, unseen: float) -> Self:
+        """With the error of having seen all but the share ``unseen`` of each count (Wilson)."""
+        skew = Z95**2 * unseen / 2
+        root = np.sqrt(2 * skew * self.value + skew**2)
+        return self.widened(root - skew, root + skew)

@@ -1,0 +1,125 @@
+"""Which slots add to which cells, and the sums along those edges.
+
+A cell has two ports: 2 x cell for the slots that add to it, and 2 x cell + 1 for those that
+subtract. That folds the signs into the indices.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from fedfreq.arrays import Floats, Ints
+
+_LEAST_NOISE = 0.02  # exact tables get a variance too, far below the step between two counts
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One sum to decode.
+
+    cells: (cells,) row after row
+    ports: (slots, rows)
+    noise: the variance of the noise in a cell
+    users: how many users it holds; only its ratio to other tables' matters
+    """
+
+    cells: Floats
+    ports: NDArray[np.int32]
+    noise: float
+    users: float
+
+    @classmethod
+    def of(
+        cls, table: Floats | Ints, buckets: Ints, signs: Ints, noise: float, users: float
+    ) -> Self:
+        """From a (rows, width) table and (rows, slots) buckets and signs."""
+        ports = buckets.astype(np.int32)
+        ports += np.arange(0, table.size, table.shape[1], dtype=np.int32)[:, None]
+        ports *= 2
+        ports += signs < 0
+        return cls(table.ravel().astype(float), np.ascontiguousarray(ports.T), noise, users)
+
+
+class Graph:
+    """Tables side by side: their cells in one array, and their rows one below the other."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        sizes = [len(table.cells) for table in tables]
+        rows = [table.ports.shape[1] for table in tables]
+        users = np.array([[table.users] for table in tables], float)
+        self.slots = slots = len(tables[0].ports)
+        self.widest = max(sizes)
+        self.share = users / users.sum()
+        self.table_of_row = np.repeat(np.arange(len(tables)), rows)
+        self.cells = np.concatenate([table.cells for table in tables])
+        self.cell_share = np.repeat(self.share, sizes)
+        self.noise = np.repeat([max(table.noise, _LEAST_NOISE) for table in tables], sizes)
+        self._tables = tables
+        self._first_port = 2 * np.cumsum([0, *sizes[:-1]])
+        self._first_row = np.cumsum([0, *rows[:-1]])
+        ones = {n: np.ones(slots * n, np.float32) for n in set(rows)}
+        starts = {n: np.arange(0, slots * n + 1, n, dtype=np.int32) for n in set(rows)}
+        self._links = [
+            csr_array((ones[n], table.ports.ravel(), starts[n]), (slots, 2 * size))
+            for table, n, size in zip(tables, rows, sizes, strict=True)
+        ]
+        self._back = [link.T for link in self._links]
+
+    @property
+    def collision_free(self) -> bool:
+        """Whether each slot has one cell in each table, and has it alone."""
+        return all(
+            table.ports.shape[1] == 1 and np.bincount(table.ports[:, 0] // 2).max() == 1
+            for table in self._tables
+        )
+
+    def spread(self, values: Floats, skipped: Ints) -> Floats:
+        """(ports,) the sums of (slots,) values, without the ``skipped`` slots."""
+        kept = values.astype(np.float32)
+        kept[skipped] = 0
+        return np.concatenate([back @ kept for back in self._back], dtype=float)
+
+    def collect(self, values: Floats) -> Floats:
+        """(slots,) the sums of (ports,) values."""
+        pieces = np.split(values.astype(np.float32), self._first_port[1:])
+        total = np.zeros(self.slots, np.float32)
+        for link, piece in zip(self._links, pieces, strict=True):
+            total += link @ piece
+        return total.astype(float)
+
+    def ports(self, slots: Ints) -> Ints:
+        """(all rows, len(slots))."""
+        pairs = zip(self._tables, self._first_port, strict=True)
+        return np.vstack([np.add(t.ports.take(slots, 0).T, first, order="C") for t, first in pairs])
+
+    def add_up(self, ports: Ints, values: Floats) -> Floats:
+        """(ports,) the sums of the values on some edges."""
+        return np.bincount(ports.ravel(), values.ravel(), 2 * len(self.cells)).astype(float)
+
+    def by_table(self, values: Floats) -> Floats:
+        """(tables, n) the sums of (all rows, n) values."""
+        return np.stack([rows.sum(0) for rows in np.split(values, self._first_row[1:])])
+
+
+def signed(cells: Floats) -> Floats:
+    """(ports,) each cell's value, with the sign of the port."""
+    return np.stack((cells, -cells), axis=1).ravel()
+
+
+def unsigned(cells: Floats) -> Floats:
+    """(ports,) each cell's value at both its ports."""
+    return np.repeat(cells, 2)
+
+
+def net(ports: Floats) -> Floats:
+    """(cells,) what is added less what is subtracted."""
+    return ports[::2] - ports[1::2]
+
+
+def gross(ports: Floats) -> Floats:
+    """(cells,) both ports together."""
+    return ports[::2] + ports[1::2]

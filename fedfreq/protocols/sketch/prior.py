@@ -1,0 +1,163 @@
+"""A prior that is learned from many noisy measurements, and the posteriors that it gives."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+
+Z95 = 1.959964
+
+_EXACT_COUNTS = 10
+_GROWTH = 1.2
+_GUESS_WEIGHT = 2.0  # the first guess always counts as this many measurements
+_FEW = 30.0  # a component that explains fewer measurements shares its weight with its neighbours
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """A mixture of normal laws, in rising order. All arrays are (components,).
+
+    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning.
+    """
+
+    centre: Floats
+    variance: Floats
+    weight: Floats
+    guess: Floats
+
+    @classmethod
+    def over_counts(cls, average: float, most: float) -> Self:
+        """Counts up to ``most``, with a tail like count^-2 and a mean near ``average``."""
+        steps = np.ceil(np.log(max(most / _EXACT_COUNTS, 1)) / np.log(_GROWTH))
+        centre = np.append(
+            np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
+        )
+        gap = np.gradient(centre)
+        variance = np.where(centre < _EXACT_COUNTS, 0, (0.55 * gap) ** 2)
+        edges = np.concatenate(([0], (centre[1:] + centre[:-1]) / 2, centre[-1:]))
+        scales = average * np.geomspace(1e-2, 1e2, 200)[:, None]
+        weights = -np.diff(1 / (1 + edges / scales))
+        weights /= weights.sum(axis=1, keepdims=True)
+        guess = weights[np.abs(weights @ centre - average).argmin()]
+        return cls(centre, variance, guess, guess)
+
+    @classmethod
+    def over_means(cls) -> Self:
+        """Even over [-1, 1]."""
+        centre = np.linspace(-1, 1, 41)
+        guess = np.full(len(centre), 1 / len(centre))
+        return cls(centre, np.full(len(centre), 0.03**2), guess, guess)
+
+    @property
+    def mean(self) -> float:
+        return float(self.weight @ self.centre)
+
+    @property
+    def median(self) -> float:
+        return float(self.centre[np.searchsorted(self.weight.cumsum(), 0.5)])
+
+    def draw(self, size: int, rng: np.random.Generator) -> Floats:
+        """(size,) independent draws."""
+        component = rng.choice(len(self.weight), size, p=self.weight)
+        return rng.normal(self.centre[component], np.sqrt(self.variance[component]))
+
+
+class Evidence:
+    """Measurements with normal errors of known variance, of any one shape, under a prior.
+
+    A posterior depends on those two numbers only, so close pairs are put in one bin and the
+    sums over the prior's components are taken once a bin.
+    """
+
+    def __init__(self, measured: Floats, variance: Floats, prior: Prior) -> None:
+        self.measured, self.variance, self.prior = measured, variance, prior
+        self._bin, self._size = _bins(measured, variance)
+        self._measured = np.bincount(self._bin.ravel(), measured.ravel()) / self._size
+        self._variance = np.bincount(self._bin.ravel(), variance.ravel()) / self._size
+        self._gap = self._measured[:, None] - prior.centre
+        self._precision = 1 / (self._variance[:, None] + prior.variance)
+        log = np.log(self._precision) - self._gap**2 * self._precision
+        log -= log.max(axis=1, keepdims=True)
+        self._likelihood = np.exp(np.maximum(log / 2, -80))
+
+    def at(self, index: Ints) -> Self:
+        """The evidence on the measurements at ``index``, under the same prior."""
+        return type(self)(self.measured[index], self.variance[index], self.prior)
+
+    def learn(self, steps: int) -> Prior:
+        """Move the prior toward the mean posterior (smoothed EM). Call it before the rest."""
+        weight = self.prior.weight
+        for _ in range(steps):
+            explained = weight * ((self._size / (self._likelihood @ weight)) @ self._likelihood)
+            weight = _smoothed(explained) + _GUESS_WEIGHT * self.prior.guess
+            weight /= weight.sum()
+        self.prior = replace(self.prior, weight=weight)
+        return self.prior
+
+    def moments(self) -> tuple[Floats, Floats]:
+        """The posterior means and variances."""
+        mean, variance = self._moments
+        # Tweedie: the mean's slope in the measurement is the ratio of the two variances.
+        slope = variance / self._variance
+        slopes = slope[self._bin]
+        means = (mean - slope * self._measured)[self._bin] + slopes * self.measured
+        return means, slopes * self.variance
+
+    def interval(self) -> tuple[Floats, Floats]:
+        """The ends of 95% intervals.
+
+        Where the components' posteriors overlap, the whole is close to normal. Where they stand
+        apart, an end lies in the component at which the weights add up to its level.
+        """
+        share, centre, within = self._components
+        means, variances = self.moments()
+        overlap = (np.einsum("bk,bk->b", share, within) > 0.5 * self._moments[1])[self._bin]
+        below = share.cumsum(axis=1)
+        bins = np.arange(len(share))
+        ends = []
+        for side, level in ((-1, 0.025), (1, 0.975)):
+            k = (below >= level).argmax(axis=1)
+            end = centre[bins, k] + side * np.sqrt(within[bins, k])
+            ends.append(np.where(overlap, means + side * Z95 * np.sqrt(variances), end[self._bin]))
+        return np.minimum(ends[0], means), np.maximum(ends[1], means)
+
+    @cached_property
+    def _components(self) -> tuple[Floats, Floats, Floats]:
+        """(bins, components) each component's posterior weight, mean and variance."""
+        share = self._likelihood * self.prior.weight
+        share /= share.sum(axis=1, keepdims=True)
+        gain = self.prior.variance * self._precision
+        return share, self.prior.centre + gain * self._gap, gain * self._variance[:, None]
+
+    @cached_property
+    def _moments(self) -> tuple[Floats, Floats]:
+        share, centre, within = self._components
+        mean = np.einsum("bk,bk->b", share, centre)
+        return mean, np.einsum("bk,bk->b", share, within + (centre - mean[:, None]) ** 2)
+
+
+def _bins(measured: Floats, variance: Floats) -> tuple[Ints, Ints]:
+    """Each pair's bin, and the (bins,) sizes.
+
+    A bin spans a quarter of an octave of variance, and a third of a standard deviation of the
+    measurement or, far from 0, 2% of it.
+    """
+    variance32 = variance.astype(np.float32)
+    level = np.rint(4 * np.log2(variance32)).astype(np.int64)
+    score = measured.astype(np.float32) / (16 * np.sqrt(variance32))
+    step = np.rint(np.copysign(48 * np.log1p(np.abs(score)), score)).astype(np.int64)
+    level -= level.min()
+    step -= step.min()
+    key = step * (level.max() + 1) + level
+    sizes = np.bincount(key.ravel())
+    used = sizes > 0
+    return (used.cumsum() - 1)[key], sizes[used]
+
+
+def _smoothed(explained: Floats) -> Floats:
+    """Let neighbouring components even out, the more so the less they explain."""
+    flow = np.diff(explained) / 4 / (1 + (explained[1:] + explained[:-1]) / _FEW)
+    return explained + np.diff(flow, prepend=0, append=0)
