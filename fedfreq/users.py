@@ -94,10 +94,7 @@ class Users:
         single = replace(self, count=None)
         for first in range(0, int(edges[-1]), BATCH):
             copies = np.diff(edges.clip(first, first + BATCH)).astype(np.int64)
-            rows = np.repeat(np.arange(len(self)), copies)
-            batch = single.take(rows)
-            copy = np.arange(first, first + len(rows)) - edges[rows]
-            yield replace(batch, key=batch.key + (copy.astype(np.uint64) << np.uint64(32)))
+            yield single.take(np.repeat(np.arange(len(self)), copies))
 
     def _select(self, users: slice | Ints, start: Ints, pairs: slice | Ints | Bools) -> Self:
         return type(self)(

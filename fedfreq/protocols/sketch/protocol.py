@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from fedfreq.options import MAX_CAP, MAX_CELLS
 from fedfreq.privacy.accounting import Moves, calibrate, epsilon_spent
 from fedfreq.protocols.base import Ask, Cost, Estimator, Protocol, RoundSum, Setting
 from fedfreq.protocols.sketch import hashing, tallies
+from fedfreq.summation import BREACH
 from fedfreq.users import Users
-
-# The part of delta that pays for an unlucky graph in the secure sum.
-_BREACH = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Sketch(Protocol):
             table = np.bincount(slots, minlength=self.slots)
         else:
             table = self._hashed(kept, slots, domain)
-        return np.concatenate((tallies.encode(users, self.sizes, rng), table))
+        return np.concatenate((tallies.encode(users, self.sizes, self.values, rng), table))
 
     def _hashed(self, users: Users, slots: Ints, domain: Domain) -> Ints:
         """(rows x width,) the sum of the users' tables, each clipped to [-1, 1]."""
@@ -154,11 +152,12 @@ class Sketch(Protocol):
         return tuple(part for part in moves if part.count)
 
     def cost(self, delta: float, adjacency: str) -> Cost:
-        return Cost(epsilon_spent(self.moves(adjacency), delta - _BREACH), delta)
+        """A sliver of delta pays for an unlucky graph in the secure sum."""
+        return Cost(epsilon_spent(self.moves(adjacency), delta - BREACH), delta)
 
     def noised(
         self, epsilon: float, delta: float, adjacency: str, sizes_share: float = 0.02
-    ) -> Self:
+    ) -> "Sketch":
         """This sketch with the least noise that keeps its cost within (epsilon, delta).
 
         The tallies take small shares of the precision (moves over variance), the table the rest.
@@ -169,7 +168,7 @@ class Sketch(Protocol):
         rest = 1 - users_share - flags_share * (1 + self.values) - sizes_share * self.sizes
         touched = self.moves("add-remove")[0].count
 
-        def at(scale: float) -> Self:
+        def at(scale: float) -> "Sketch":
             return replace(
                 self,
                 table_variance=scale * touched / rest,
@@ -178,7 +177,7 @@ class Sketch(Protocol):
                 sizes_variance=scale / sizes_share if self.sizes else 0.0,
             )
 
-        return at(calibrate(lambda scale: at(scale).moves(adjacency), epsilon, delta - _BREACH))
+        return at(calibrate(lambda scale: at(scale).moves(adjacency), epsilon, delta - BREACH))
 
     def facts(self) -> Mapping[str, Any]:
         return {

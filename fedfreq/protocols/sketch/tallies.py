@@ -29,14 +29,14 @@ def cells(sizes: bool) -> int:
     return SIZES + (len(SIZE_TOPS) if sizes else 0)
 
 
-def encode(users: Users, sizes: bool, rng: np.random.Generator) -> Ints:
+def encode(users: Users, sizes: bool, values: bool, rng: np.random.Generator) -> Ints:
     """A user raises each flag with the share of their own rows that it concerns."""
     vector = np.zeros(cells(sizes), np.int64)
     vector[USERS] = len(users)
     if users.outside.any():
         draw = rng.random(len(users)) * (users.sizes + users.outside)
         vector[OUTSIDE] = np.count_nonzero(draw < users.outside)
-    if users.clipped is not None and users.clipped.any():
+    if values and users.clipped is not None and users.clipped.any():
         clipped = np.bincount(users.owner[users.clipped], minlength=len(users))
         vector[CLIPPED] = np.count_nonzero(rng.random(len(users)) * users.sizes < clipped)
     if sizes:

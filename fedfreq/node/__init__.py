@@ -1,0 +1,1 @@
+"""What a node does with a request, and where its users come from."""

@@ -1,0 +1,37 @@
+"""Protocols and estimators by name. `module:Name` names one from any installed package."""
+
+import pkgutil
+from typing import Any, cast
+
+from fedfreq.errors import InputError
+from fedfreq.protocols.base import Estimator, Protocol
+
+BUILT_IN = {
+    "sketch": "fedfreq.protocols.sketch.protocol:Sketch",
+    "privkv": "fedfreq.protocols.local.privkv:PrivKV",
+    "privkvm": "fedfreq.protocols.local.privkvm:PrivKVM",
+    "pckv": "fedfreq.protocols.local.pckv:PCKV",
+}
+
+
+def protocol_named(name: str) -> type[Protocol]:
+    found = _load("protocol", BUILT_IN.get(name, name), list(BUILT_IN))
+    if not (isinstance(found, type) and issubclass(found, Protocol)):
+        raise InputError(f"{name} is not a subclass of fedfreq.protocols.base.Protocol")
+    return found
+
+
+def estimator_named(protocol: type[Protocol], name: str) -> Estimator:
+    """One of the protocol's own, or a function, or a class whose instances can be called."""
+    own = protocol.estimators()
+    found = own.get(name) or _load(f"estimator of {protocol.__name__}", name, list(own))
+    return cast(Estimator, found() if isinstance(found, type) else found)
+
+
+def _load(kind: str, name: str, known: list[str]) -> Any:
+    if ":" not in name:
+        raise InputError(f"{name!r} is no {kind}: choose {', '.join(known)} or module:Name")
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot load {name}: {error}") from error

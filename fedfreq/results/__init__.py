@@ -1,0 +1,1 @@
+"""What a query returns, and how it is shown and written."""

@@ -1,0 +1,108 @@
+"""A result in plain words, for terminals, logs, notebooks and reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_NOTABLE = 0.05
+_TRUSTED = {
+    "local": "Each user's report was randomised at their node, so nobody else had to be trusted.",
+    "distributed": "The nodes added the noise under masks, so the server saw only noised sums.",
+    "central": "The server had to be trusted, since it saw sums or vectors without the full noise.",
+}
+_CLEANING = {
+    "outside": "outside the domain",
+    "missing": "with no usable value",
+    "clipped": "clipped to the range",
+    "repeated": "repeated",
+}
+
+
+def warnings(info: Mapping[str, Any]) -> list[str]:
+    """What a reader must know before the numbers."""
+    lines = [f"Not private. {reason}" for reason in info["not_private_because"]]
+    left_out = info.get("simulation", info).get("pairs_left_out") or 0
+    if left_out > _NOTABLE:
+        lines.append(
+            f"Warning: the cap of {info['max_items']} a user left out {left_out:.0%} of the pairs, "
+            "which biases the frequencies. A higher --max-items keeps more, and adds noise."
+        )
+    return lines + [f"Warning: {warning}" for warning in info["warnings"]]
+
+
+def account(info: Mapping[str, Any]) -> list[str]:
+    """What was spent and sent, who was counted and, in a simulation, how wrong it was."""
+    privacy = "none, no noise was added."
+    if info["epsilon"] is not None:
+        hidden = "replacing" if info["adjacency"] == "replace" else "adding or removing"
+        privacy = (
+            f"epsilon {info['epsilon']:.3g}, delta {info['delta']:.3g} for {hidden} one user"
+            f"{'' if info['private'] else ' (nominal)'}. {_TRUSTED[info['trust']]}"
+        )
+    rounds = f"{info['rounds']} round{'s' * (info['rounds'] > 1)}{' and a pilot' * info['pilot']}"
+    method = info["protocol"]
+    if info["rows"]:
+        shape = f"{info['rows']} x {info['width']:,} cells"
+        method += f", {'one cell an item' if info.get('one_cell_an_item') else shape}"
+    if info.get("max_items"):
+        method += f", at most {info['max_items']} item{'s' * (info['max_items'] > 1)} a user"
+    lines = [
+        f"Privacy: {privacy}",
+        f"Counted: about {info['users']:,} users at {info['nodes_counted']:,} of "
+        f"{info['nodes']:,} nodes, in {rounds}.",
+        f"Method:  {method}, read by {info['estimator']}.",
+        f"Traffic: a node sent {info['upload_bytes_per_node']:,} bytes and received "
+        f"{info['download_bytes_per_node']:,}.",
+    ]
+    return lines + (_simulated(info["simulation"]) if "simulation" in info else [])
+
+
+def _simulated(simulation: Mapping[str, Any]) -> list[str]:
+    error, cleaning = simulation["error"], simulation["cleaning"]
+    scores = [f"largest {error['max_error']:.2g}"] + [
+        f"MSE of {name} {error[f'mse_{name}']:.2g} "
+        f"(best constant guess {error[f'constant_mse_{name}']:.2g})"
+        for name in ("frequency", "mean")
+        if f"mse_{name}" in error
+    ]
+    met = [f"{cleaning[name]:,} {words}" for name, words in _CLEANING.items() if cleaning.get(name)]
+    lines = [f"Error:   {', '.join(scores)}. The truth and the error are not private."]
+    return lines + ([f"Rows:    {', '.join(met)}."] if met else [])
+
+
+def cells(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """A header, then the given rows of a result's table, as text."""
+
+    def number(value: float | None, style: str) -> str:
+        return "" if value is None else format(value, style)
+
+    def between(low: float | None, high: float | None, style: str) -> str:
+        return "" if low is None else f"{number(low, style)} to {number(high, style)}"
+
+    columns = [
+        ("item", [printable(row["item"]) for row in rows]),
+        ("frequency", [number(row["frequency"], ".5f") for row in rows]),
+        ("95% interval", [between(row["low"], row["high"], ".5f") for row in rows]),
+        ("truth", [number(row.get("true_frequency"), ".5f") for row in rows]),
+        ("count", [number(row["count"], ",.0f") for row in rows]),
+        ("mean", [number(row.get("mean"), ".4g") for row in rows]),
+        (
+            "95% interval",
+            [between(row.get("mean_low"), row.get("mean_high"), ".4g") for row in rows],
+        ),
+        ("true mean", [number(row.get("true_mean"), ".4g") for row in rows]),
+    ]
+    shown = [[title, *entries] for title, entries in columns if any(entries)]
+    return [list(row) for row in zip(*shown, strict=True)]
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
+    ]
+
+
+def printable(item: str, longest: int = 40) -> str:
+    """Spell out control characters, so that text cannot drive a terminal or forge a log."""
+    shown = item if len(item) <= longest else item[: longest - 3] + "..."
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)

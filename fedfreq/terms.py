@@ -1,0 +1,181 @@
+"""What the server tells nodes, as inert descriptions with a strict JSON form."""
+
+import json
+import struct
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from fedfreq.arrays import Ints
+from fedfreq.domain import Domain
+from fedfreq.errors import MalformedError
+from fedfreq.options import Options
+from fedfreq.privacy.noise import skellam
+from fedfreq.protocols.base import Cost, Protocol
+from fedfreq.protocols.registry import protocol_named
+from fedfreq.summation import Cohort, Layout
+from fedfreq.users import Users
+
+PARTS = ("all", "pilot", "rest")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Json:
+    @cached_property
+    def as_bytes(self) -> bytes:
+        return json.dumps(self, default=field_values, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            return build(cls, json.loads(data))
+        except (TypeError, ValueError) as error:
+            raise MalformedError(f"not a valid {cls.__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Hello(_Json):
+    """Opens a query, so that a node can decline before anything is spent.
+
+    ``epsilon`` and ``delta`` are the server's promise; each round is priced again by the node.
+    ``simulation`` tells Flower's simulated nodes what data to hold; other nodes ignore it.
+    """
+
+    query: str
+    table: str
+    domain: str
+    epsilon: float
+    delta: float
+    adjacency: str
+    simulation: str = ""
+
+    @classmethod
+    def opening(cls, query: str, options: Options, domain: Domain) -> Self:
+        local = protocol_named(options.protocol).local
+        delta, adjacency = (0.0, "replace") if local else (options.delta, options.adjacency)
+        return cls(query, options.table or "", domain.digest, options.epsilon, delta, adjacency)
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """A node's answer to Hello. ``label`` names it within this query, across restarts."""
+
+    label: int
+    group: int
+    has_domain: bool
+
+    _FORMAT: typing.ClassVar[struct.Struct] = struct.Struct("<qh?")
+    SIZE: typing.ClassVar[int] = _FORMAT.size
+
+    @property
+    def as_bytes(self) -> bytes:
+        return self._FORMAT.pack(self.label, self.group, self.has_domain)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        if len(data) != cls.SIZE:
+            raise MalformedError("not a valid Welcome")
+        return cls(*cls._FORMAT.unpack(data))
+
+
+@dataclass(frozen=True)
+class SumTerms(_Json):
+    """One summation. Its bytes are bound into the keys, so nodes on other terms cannot mix."""
+
+    query: str
+    cohort: Cohort
+    layout: Layout
+    secure: bool
+
+
+@dataclass(frozen=True)
+class VectorTerms(SumTerms):
+    """A secure sum of the app's own vectors, whose entries lie within +-``bound``."""
+
+    bound: int
+
+
+@dataclass(frozen=True)
+class RoundTerms(SumTerms):
+    """Round ``index`` of a query. ``part`` says which of a node's users it asks."""
+
+    index: int
+    name: str
+    parameters: dict[str, Any]
+    part: str
+    central: bool
+    delta: float
+    adjacency: str
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        if self.part not in PARTS or self.adjacency not in ("add-remove", "replace"):
+            raise ValueError("unknown part or adjacency")
+        if not 0 < self.delta < 1:
+            raise ValueError("delta is a probability")
+
+    @cached_property
+    def protocol(self) -> Protocol:
+        """This imports ``name``, so a deployed node checks the name first."""
+        try:
+            return build(protocol_named(self.name), self.parameters)
+        except (TypeError, ValueError) as error:
+            raise MalformedError(f"not a valid {self.name} round: {error}") from error
+
+    def cost(self, adjacency: str) -> Cost:
+        return self.protocol.cost(self.delta, adjacency)
+
+    def encode(
+        self, users: Iterable[Users], domain: Domain, rng: np.random.Generator, nodes: int = 1
+    ) -> Ints:
+        """The vector of ``nodes`` nodes that hold ``users``, with their part of the noise.
+
+        Each node adds 1 / (n - c - D) of the variance. A sum is opened only if at least n - D nodes
+        are in it, and at most c of those can reveal or withhold their noise, so the rest hold the
+        whole accounted variance. Any more is independent noise on top, which cannot cost privacy.
+        """
+        vector = np.zeros(self.protocol.length, np.int64)
+        for batch in chain.from_iterable(group.batches() for group in users):
+            vector += self.protocol.encode(batch, domain, rng)
+        if not self.central and (variance := self.protocol.noise()) is not None:
+            vector += skellam(variance * (nodes / self.cohort.honest), rng)
+        return vector
+
+
+def field_values(instance: Any) -> dict[str, Any]:
+    return {field.name: _plain(getattr(instance, field.name)) for field in fields(instance)}
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def build(kind: type[T], values: Mapping[str, Any]) -> T:
+    """Make a dataclass from JSON values, refusing unknown names and wrong types."""
+    hints = _hints(kind)  # type: ignore[arg-type]
+    if not isinstance(values, Mapping) or not values.keys() <= hints.keys():
+        raise TypeError(f"unknown fields for {kind.__name__}")
+    return kind(**{name: _typed(hints[name], value) for name, value in values.items()})
+
+
+_hints = cache(typing.get_type_hints)
+
+
+def _typed(hint: Any, value: Any) -> Any:
+    if isinstance(hint, type) and is_dataclass(hint):
+        return build(hint, value)
+    origin = typing.get_origin(hint)
+    if origin is tuple:
+        element = typing.get_args(hint)[0]
+        return tuple(_typed(element, entry) for entry in value)
+    if hint is float and type(value) is int:
+        return float(value)
+    if not isinstance(value, dict if origin is dict else hint) or value != value:
+        raise TypeError(f"expected {getattr(hint, '__name__', hint)}")
+    return value

@@ -1,0 +1,36 @@
+"""The `fedfreq` command. Commands import their work when called, which keeps `--help` quick."""
+
+import signal
+import sys
+
+import click
+import typer
+
+from fedfreq.errors import FedfreqError, InputError
+from fedfreq_simulations.cli import node, query
+
+app = typer.Typer(
+    help="Private federated frequency and key-value estimation on Flower.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (query.run, query.decode, node.check, node.ledger):
+    app.command()(command)
+
+
+def main() -> None:
+    """Exit 2 for bad input, 1 for a run that failed and 130 when interrupted, with one line."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], "fedfreq", standalone_mode=False))
+    except click.ClickException as error:
+        _fail(error.format_message(), 2)
+    except FedfreqError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    print("Error:", " ".join(message.splitlines()), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,3 @@
+from fedfreq_simulations.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""`fedfreq run` and `fedfreq decode`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedfreq.options import Options
+from fedfreq_simulations.cli.shared import progress_bar, with_options
+
+
+@with_options()
+def run(
+    data: Annotated[
+        str,
+        typer.Argument(help="A CSV, TSV or Parquet file, or names, gaussian, power-law, linear."),
+    ],
+    out: Annotated[Path, typer.Option(help="Folder for the results.")],
+    **options: Any,
+) -> None:
+    """Estimate each item's frequency and mean value, on simulated Flower nodes."""
+    Options.of(options)  # a mistyped number should not wait for the imports
+    from fedfreq_simulations import running
+
+    with progress_bar() as progress:
+        result = running.run(data, out, progress=progress, **options)
+    _show(result, out)
+
+
+def decode(
+    folder: Annotated[Path, typer.Argument(help="The output folder of a run.")],
+    estimator: Annotated[str | None, typer.Option(help="By default the run's own.")] = None,
+    round: Annotated[int | None, typer.Option(help="Read this round's users alone.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the results.")] = None,
+) -> None:
+    """Read a run's saved sums again. This asks no node and spends no privacy."""
+    import fedfreq_strategies
+
+    _show(fedfreq_strategies.decode(folder, estimator=estimator, round=round, out=out), out)
+
+
+def _show(result: object, out: Path | None) -> None:
+    print(result)
+    if out:
+        print(f"Written: {out}")

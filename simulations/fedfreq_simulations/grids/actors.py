@@ -1,0 +1,100 @@
+"""The Grid whose nodes live on Ray actors. State stays there, and messages travel in batches."""
+
+import logging
+import math
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+
+from fedfreq.errors import FedfreqError, InputError
+from fedfreq.node.simulated import World
+from fedfreq_simulations.grids.base import SimulatedGrid
+from fedfreq_simulations.grids.host import FIRST_ID, NodeHost
+from fedfreq_simulations.offline import offline
+
+_BATCH = 128
+
+
+@contextmanager
+def ray_session(address: str | None = None) -> Iterator[Any]:
+    """Yield the `ray` module, connected. What this starts, it stops; a running Ray is reused."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield sys.modules["ray"]
+        return
+    with ExitStack() as stack:
+        if address is None:
+            stack.enter_context(offline())
+        # Each worker has one core: BLAS threads would only fight, and low priority only starves.
+        tuning = {"RAY_worker_niceness": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+        stack.enter_context(patch.dict(os.environ, tuning))
+        import ray
+
+        stack.callback(ray.shutdown)
+        own: dict[str, Any] = {"include_dashboard": False, "object_store_memory": 256 << 20}
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
+        except (ConnectionError, ValueError) as error:
+            raise InputError(f"cannot reach Ray at {address}: {error}") from error
+        yield ray
+
+
+class RayGrid(SimulatedGrid):
+    """Use it in a `with` block, inside `ray_session`. Each actor is sent its own nodes' data."""
+
+    def __init__(
+        self,
+        app: ClientApp | str,
+        nodes: int,
+        world: World | None = None,
+        workers: int | None = None,
+    ) -> None:
+        import ray
+
+        super().__init__(nodes)
+        cores = int(ray.cluster_resources().get("CPU", 1))  # type: ignore[no-untyped-call]
+        self._share = math.ceil(nodes / (workers or cores))
+        # Actors reserve no core, so that a busy cluster or a high --workers cannot block them.
+        host: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(NodeHost)
+        parts = [
+            range(nodes)[first : first + self._share] for first in range(0, nodes, self._share)
+        ]
+        self._actors = [host.remote(app, nodes, world and world.fleet(part)) for part in parts]
+
+    def __enter__(self) -> "RayGrid":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        import ray
+
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _answer(self, messages: list[Message]) -> Iterator[Message]:
+        import ray
+
+        queues: list[list[Message]] = [[] for _ in self._actors]
+        for message in messages:
+            queues[(message.metadata.dst_node_id - FIRST_ID) // self._share].append(message)
+        # A few batches an actor, so that the server adds up one while the next is being made.
+        size = min(_BATCH, max(len(messages) // (4 * len(queues)), 8))
+        batches = deque(
+            actor.answer_all.remote(queue[first : first + size])
+            for first in range(0, max(map(len, queues)), size)
+            for actor, queue in zip(self._actors, queues, strict=True)
+            if len(queue) > first
+        )
+        try:
+            while batches:
+                yield from ray.get(batches.popleft())
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise FedfreqError(
+                f"a Ray worker died ({cause}); finished rounds are saved for --resume"
+            ) from error

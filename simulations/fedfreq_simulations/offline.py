@@ -1,0 +1,31 @@
+"""Keeps Flower and Ray from calling hosts off this machine, as both do by default."""
+
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+}
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Import and start Flower's and Ray's servers inside this block.
+
+    Even with usage statistics off, Ray asks the cloud metadata addresses who hosts it, unless the
+    home folder has a cluster config. So the processes started here get a scratch home with one.
+    """
+    with tempfile.TemporaryDirectory(prefix="fedfreq-", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        scratch = {"HOME": home, "USERPROFILE": home, "PYTHONUSERBASE": site.getuserbase()}
+        with patch.dict(os.environ, SWITCHES | scratch):
+            yield

@@ -1,0 +1,71 @@
+"""The Python call behind `fedfreq run`: one query on simulated Flower nodes."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedfreq.node.simulated import World
+from fedfreq.options import Options
+from fedfreq.protocols.registry import estimator_named, protocol_named
+from fedfreq.results.folder import claimed
+from fedfreq.results.result import Result
+from fedfreq_simulations.grids.actors import RayGrid, ray_session
+from fedfreq_simulations.grids.local import LocalGrid
+from fedfreq_strategies import account, saved, simulated
+from fedfreq_strategies.strategy import Progress, new_query_id
+
+_APP = "fedfreq.client_app:app"
+_RAY_REPAYS = 2000  # masked nodes; fewer are done in-process before Ray has started
+
+
+def run(
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    progress: Progress = lambda doing, done: None,
+    **options: Any,
+) -> Result:
+    """Simulate a query on ``data``: a file, a data frame or the name of a built-in set.
+
+    The keyword arguments are the options of `fedfreq run`, with underscores. With ``out``, the
+    rounds and the result are saved in that folder.
+    """
+    began = time.perf_counter()
+    given = Options.of(options)
+    estimator_named(protocol_named(given.protocol), given.estimator)
+    with claimed(out, given.resume) as folder:
+        progress("reading the data", 0)
+        world = World(data, given, saved.saved_id(folder) or new_query_id())
+        simulated.plan(world).next_round()  # impossible settings fail before Ray starts
+        engine = _engine(world)
+        progress(f"starting {world.population.nodes:,} nodes", 0)
+        with _grid(engine, world) as grid:
+            query = simulated.collect(world, grid, folder, progress=progress)
+        progress("estimating", 1)
+        result = account.read(query)
+        simulated.add_truth(result, world, query.rounds)
+        result.finish(engine, began, folder)
+    return result
+
+
+def _engine(world: World) -> str:
+    options = world.options
+    if options.engine != "auto":
+        return options.engine
+    masked = world.population.nodes if options.aggregation == "secure" else 0
+    repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1
+    return "ray" if repays or options.ray_address or options.workers else "local"
+
+
+@contextmanager
+def _grid(engine: str, world: World) -> Iterator[Grid]:
+    options, nodes = world.options, world.population.nodes
+    if engine == "local":
+        yield LocalGrid(_APP, nodes, world)
+        return
+    with ray_session(options.ray_address), RayGrid(_APP, nodes, world, options.workers) as grid:
+        yield grid

@@ -1,0 +1,119 @@
+"""From a query's sums to its result: the estimates, and what they cost and rest on."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedfreq.errors import RoundFailedError
+from fedfreq.protocols.base import PILOT
+from fedfreq.protocols.registry import estimator_named
+from fedfreq.results.folder import FORMAT
+from fedfreq.results.result import Result, versions
+from fedfreq.summation import BREACH
+from fedfreq.terms import Hello, Welcome, field_values
+
+from .query import Query, Round
+
+
+def read(query: Query, estimator: str | None = None, rounds: Sequence[Round] = ()) -> Result:
+    """Estimate from all the query's rounds, or from the given ones. This spends nothing."""
+    name = estimator or query.options.estimator
+    rounds = rounds or query.rounds
+    summed = [past for past in rounds if not past.failure]
+    if all(past.cohort == PILOT for past in summed):
+        raise RoundFailedError("no round released a sum: " + "; ".join(_failures(rounds)[:3]))
+    estimate = estimator_named(query.protocol, name)([past.sum for past in summed], query.domain)
+    epsilon, delta = query.spent()
+    forgone = _forgone(query, epsilon)
+    nodes = len(np.unique(np.concatenate([past.counted for past in summed])))
+    asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
+    upload = sum(past.upload for past in summed) / nodes + Welcome.SIZE
+    download = sum(past.download for past in summed) / nodes + len(hello_for(query).as_bytes)
+    info: dict[str, Any] = {
+        "format": FORMAT,
+        "status": "partial" if len(summed) < len(rounds) else "finished",
+        "protocol": query.options.protocol,
+        "estimator": name,
+        "private": not forgone,
+        "epsilon": epsilon if math.isfinite(epsilon) else None,
+        "delta": delta if math.isfinite(epsilon) else None,
+        "adjacency": query.adjacency,
+        "trust": _trust(query),
+        "users": round(estimate.users),
+        "nodes": asked,
+        "nodes_counted": nodes,
+        "rounds": query.setting.cohorts,
+        "pilot": PILOT in query.cohorts,
+        "items": len(query.domain),
+        "rows": None,
+        "width": None,
+        **summed[-1].terms.protocol.facts(),
+        **estimate.facts,
+        "engine": None,
+        "upload_bytes_per_node": round(upload),
+        "download_bytes_per_node": round(download),
+        "domain_bytes": len(query.domain.as_bytes),
+        "seconds": None,
+        "not_private_because": forgone,
+        "warnings": [*_failures(rounds), *estimate.warnings],
+        "query": query.id,
+        "round_details": [_details(past) for past in rounds],
+        "settings": query.options.as_json() | {"estimator": name},
+        "versions": versions(),
+    }
+    return Result(query.domain, estimate, info)
+
+
+def hello_for(query: Query) -> Hello:
+    return Hello.opening(query.id, query.options, query.domain)
+
+
+def _failures(rounds: Sequence[Round]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for past in rounds:
+        if past.failure:
+            names.setdefault(past.failure, []).append(past.name)
+    return [
+        f"{', '.join(Counter(which)).capitalize()} failed and counted nobody: {reason}"
+        for reason, which in names.items()
+    ]
+
+
+def _forgone(query: Query, epsilon: float) -> list[str]:
+    """Each way in which the run falls short of its guarantee, in plain words."""
+    options, needs_masks = query.options, not query.protocol.local
+    weak = any(p.terms.secure and p.terms.cohort.breach > BREACH for p in query.rounds)
+    reasons = {
+        "No noise was added, so the sums can reveal single users.": math.isinf(epsilon),
+        "The run is seeded: whoever knows the seed can remove the noise.": options.seed is not None,
+        "Vectors were not masked, so the server saw each node's, with little or no noise.": (
+            needs_masks and options.aggregation == "plain"
+        ),
+        "Nodes had too few neighbours to withstand the stated colluders.": needs_masks and weak,
+        "The list of items was taken from the data, and reveals every item that anyone holds: "
+        "give --domain.": not query.about.get("public_domain", True),
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+def _trust(query: Query) -> str:
+    if query.protocol.local:
+        return "local"
+    exposed = query.central or query.options.aggregation == "plain"
+    return "central" if exposed or math.isinf(query.options.epsilon) else "distributed"
+
+
+def _details(past: Round) -> dict[str, Any]:
+    terms = past.terms
+    return {
+        "name": past.name,
+        "failure": past.failure or None,
+        "nodes_counted": len(past.counted),
+        "cohort": field_values(terms.cohort),
+        "cells": terms.layout.length,
+        "bits": terms.layout.bits,
+        **terms.protocol.facts(),
+    }

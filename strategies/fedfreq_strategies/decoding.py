@@ -1,0 +1,35 @@
+"""Reads saved sums again. No node is asked, so no privacy is spent."""
+
+import time
+from os import PathLike
+from pathlib import Path
+
+from fedfreq.errors import InputError
+from fedfreq.results.folder import claimed
+from fedfreq.results.result import Result
+
+from . import account
+from .saved import load_query
+
+
+def decode(
+    folder: str | PathLike[str],
+    *,
+    estimator: str | None = None,
+    round: int | None = None,
+    out: str | PathLike[str] | None = None,
+) -> Result:
+    """Estimate from a run's folder: from all its rounds, or from one (from 1) for its own users."""
+    began = time.perf_counter()
+    query = load_query(Path(folder))
+    rounds = [past for past in query.rounds if round is None or past.cohort + 1 == round > 0]
+    if not rounds:
+        raise InputError(f"{folder} holds no round {round or 'yet'}")
+    with claimed(out) as new_folder:
+        result = account.read(query, estimator, rounds)
+        asked = {past.cohort for past in query.rounds}
+        if round is None and (left := len(query.cohorts.keys() - asked)):
+            result.info["status"] = "partial"
+            result.info["warnings"].append(f"The run stopped with {left} rounds to go.")
+        result.finish("decode", began, new_folder)
+    return result

@@ -1,0 +1,105 @@
+"""A query on disk: `rounds/query.json`, `rounds/domain.json` and one `.npz` file a round.
+
+The files hold only what the server has seen, so they are as private as the result.
+"""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedfreq.domain import Domain
+from fedfreq.errors import InputError, MalformedError
+from fedfreq.options import Options, flag
+from fedfreq.results.folder import SAVED_QUERY, replacing
+from fedfreq.terms import RoundTerms
+
+from .query import Query, Round
+
+FORMAT = 1
+_NOTES = ("cohort", "asked", "failure", "upload", "download")
+# These change how a run goes on, and not what its sums mean.
+_FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator", "target_error")
+
+
+def save_query(query: Query, out: Path) -> None:
+    path = out / SAVED_QUERY
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path.with_name("domain.json")) as draft:
+        draft.write_bytes(query.domain.as_bytes)
+    description = {
+        "format": FORMAT,
+        "id": query.id,
+        "options": query.options.as_json(),
+        "domain": query.domain.digest,
+        "about": dict(query.about),
+        "cohorts": {cohort: labels.tolist() for cohort, labels in query.cohorts.items()},
+        "pilot_takes_users": query.pilot_takes_users,
+    }
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(description), "utf-8")
+
+
+def save_round(past: Round, out: Path) -> None:
+    notes = json.dumps({name: getattr(past, name) for name in _NOTES})
+    terms = past.terms.as_bytes.decode()
+    with replacing(_round_path(out, past.terms.index)) as draft, draft.open("wb") as file:
+        np.savez(file, terms=terms, notes=notes, total=past.total, counted=past.counted)
+
+
+def load_query(out: Path) -> Query:
+    path = out / SAVED_QUERY
+    if not path.is_file():
+        raise InputError(f"{out} holds no saved rounds")
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] != FORMAT:
+            raise ValueError(f"format {saved['format']} needs a newer fedfreq")
+        domain = Domain.from_bytes(path.with_name("domain.json").read_bytes())
+        if domain.digest != saved["domain"]:
+            raise ValueError("domain.json has been changed")
+        cohorts = {int(c): np.array(labels, np.int64) for c, labels in saved["cohorts"].items()}
+        options = Options.of(saved["options"])
+        query = Query(
+            saved["id"], options, domain, saved["about"], cohorts, saved["pilot_takes_users"]
+        )
+        for index in range(len(list(path.parent.glob("round-*.npz")))):
+            query.rounds.append(_load_round(_round_path(out, index), query.id, index))
+    except (OSError, EOFError, KeyError, ValueError, MalformedError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot read the rounds saved in {out}: {error}") from error
+    return query
+
+
+def saved_id(out: Path | None) -> str | None:
+    return load_query(out).id if out and (out / SAVED_QUERY).exists() else None
+
+
+def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any]) -> Query:
+    """The saved query, ready to go on. Failed rounds at its end that cost nothing run again."""
+    query = load_query(out)
+    before, now = query.options.as_json(), options.as_json()
+    for name in now.keys() - _FREE:
+        if before[name] != now[name]:
+            raise InputError(f"cannot resume: {flag(name)} was {before[name]}, not {now[name]}")
+    if domain.digest != query.domain.digest or dict(about) != query.about:
+        raise InputError("cannot resume: the data or the domain is not that of the saved run")
+    while query.rounds and not query.rounds[-1].asked:
+        _round_path(out, query.rounds.pop().terms.index).unlink()
+    return replace(query, options=options)
+
+
+def _round_path(out: Path, index: int) -> Path:
+    return (out / SAVED_QUERY).with_name(f"round-{index:05}.npz")
+
+
+def _load_round(path: Path, query: str, index: int) -> Round:
+    with path.open("rb") as file, np.load(file) as arrays:
+        terms = RoundTerms.from_bytes(str(arrays["terms"]).encode())
+        if (terms.query, terms.index) != (query, index):
+            raise ValueError(f"{path.name} belongs to another run or round")
+        notes = json.loads(str(arrays["notes"]))
+        return Round(terms, total=arrays["total"], counted=arrays["counted"], **notes)
