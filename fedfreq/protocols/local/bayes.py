@@ -32,14 +32,17 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     teachers, keys = _sample(members)
     taught = list(likelihoods(teachers))
     evidence = np.concatenate([_by_cell(chunk, shape) for chunk in taught])
-    learnt, cautious = prior.learn(evidence, keys, frequencies)
+    learnt, flat = prior.learn(evidence, keys, frequencies, means), prior.flat(frequencies, means)
 
     chunks = taught if len(teachers) == len(members) else likelihoods(np.arange(len(members)))
-    results = np.hstack([_posterior(chunk, learnt, cautious) for chunk in chunks])
+    results = np.hstack([_posterior(chunk, learnt, flat) for chunk in chunks])
     # Rounding turns the thin end cells into the values that they stand for.
     frequency, low, high, mean, *mean_interval = results.round(12)[:, group] + 0.0
-    if reading.left_out:
-        high = np.minimum(high / (1 - reading.left_out) ** 2, 1)
+    if reading.sizes:
+        # The correction is only right on average, so the interval's low end goes without it.
+        cap = reading.passes[0][0].cap
+        frequency = reading.sizes.uncapped(frequency, cap)
+        high = np.maximum(reading.sizes.uncapped_at_most(high, cap), frequency)
     return reading.estimate(frequency, mean, (low, high), mean_interval)
 
 
@@ -60,13 +63,18 @@ def _by_cell(likelihood: Likelihood, shape: tuple[int, int]) -> Floats:
     return np.asarray(sums, float).reshape(keys, *shape)
 
 
-def _posterior(likelihood: Likelihood, learnt: Floats, cautious: Floats) -> Floats:
-    """(6, keys) the estimate, low and high of the frequency, and then of the mean."""
+def _posterior(likelihood: Likelihood, learnt: Floats, flat: Floats) -> Floats:
+    """(6, keys) the estimate, low and high of the frequency, and then of the mean.
+
+    A learnt prior's intervals are right on average over many keys, but too short for few keys and
+    for a key unlike the rest. So each interval also spans that of the flat prior.
+    """
     places = likelihood.places(learnt.shape[1])
-    sharp, wide = (likelihood.weight * belief.take(places) for belief in (learnt, cautious))
+    joints = [likelihood.weight * belief.take(places) for belief in (learnt, flat)]
     rows = []
     for axis, kept in ((likelihood.frequency, "kfm->kf"), (likelihood.mean, "kfm->km")):
-        estimate, mass = axis.mean(np.einsum(kept, sharp)), np.einsum(kept, wide)
-        low, high = axis.quantile(mass, 0.025), axis.quantile(mass, 0.975)
-        rows += [estimate, np.minimum(low, estimate), np.maximum(high, estimate)]
+        masses = [np.einsum(kept, joint) for joint in joints]
+        estimate = axis.mean(masses[0])
+        ends = [estimate, *(axis.quantile(mass, q) for mass in masses for q in (0.025, 0.975))]
+        rows += [estimate, np.min(ends, axis=0), np.max(ends, axis=0)]
     return np.array(rows)

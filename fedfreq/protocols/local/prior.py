@@ -1,4 +1,7 @@
-"""The prior over (frequency, mean), learnt from all the keys' counts together."""
+"""Priors over (frequency, mean): one learnt from all the keys' counts, and a flat one.
+
+A prior is a (frequency cells, mean cells) table of masses, each spread evenly over its cell.
+"""
 
 import math
 
@@ -6,15 +9,15 @@ import numpy as np
 
 from fedfreq.arrays import Floats
 
-# Cells this thin at the ends stand for the values 0, 1 and -1 themselves, which real data has.
-POINT = 1e-13
-_RATIO, _STEP, _MEAN_CELLS = 1.5, 0.03, 20
+# Cells this thin at the ends stand for 0, 1 and -1 themselves, which real data often has.
+_POINT = 1e-13
 _POINT_MASS = 0.04
+_RATIO, _STEP, _MEAN_CELLS = 1.5, 0.03, 20
 _EXPONENTS = np.arange(-2, 2.01, 0.125)
-STEPS = 20
-_PSEUDO_KEYS = 2
-_BLUR = 0.7
-CAUTION = 0.2
+_CENTRES, _WIDTHS = np.linspace(-1, 1, 11), np.array([0.2, 0.5])
+# Three things keep EM from fitting the noise of a few keys: it stops early, it counts the
+# starting law as some more keys, and it builds the prior from bumps this many cells wide.
+_STEPS, _PSEUDO_KEYS, _BLUR = 20, 3, 0.8
 
 
 def frequency_cells(users: int) -> Floats:
@@ -22,46 +25,70 @@ def frequency_cells(users: int) -> Floats:
     turn = _STEP / (_RATIO - 1)
     least = min(0.5 / users, turn / _RATIO)
     rare = np.geomspace(least, turn, math.ceil(math.log(turn / least, _RATIO)), endpoint=False)
-    common = np.linspace(turn, 1 - POINT, round((1 - turn) / _STEP) + 1)
-    return np.concatenate(([0, POINT], rare, common, [1]))
+    common = np.linspace(turn, 1 - _POINT, round((1 - turn) / _STEP) + 1)
+    return np.concatenate(([0, _POINT], rare, common, [1]))
 
 
 def mean_cells(values: bool) -> Floats:
-    inner = np.linspace(POINT - 1, 1 - POINT, _MEAN_CELLS + 1) if values else []
+    inner = np.linspace(_POINT - 1, 1 - _POINT, _MEAN_CELLS + 1) if values else []
     return np.concatenate(([-1], inner, [1]))
 
 
-def learn(evidence: Floats, keys: Floats, frequencies: Floats) -> tuple[Floats, Floats]:
-    rows, *shape = evidence.shape
-    start = _power_law(evidence, keys, frequencies)
-    flat = evidence.reshape(rows, -1)
-    across, along = _blur(shape[0]), _blur(shape[1])
+def flat(frequencies: Floats, means: Floats) -> Floats:
+    """Every frequency and mean alike, given the cells' edges."""
+    return np.outer(np.diff(frequencies), _even(means))
+
+
+def learn(evidence: Floats, keys: Floats, frequencies: Floats, means: Floats) -> Floats:
+    """Fit a prior by EM to (groups, *cells) likelihoods, each standing for (groups,) ``keys``."""
+    shape = evidence.shape[1:]
+    start = _start(evidence, keys, _power_laws(frequencies), _bells(means))
+    rows = evidence.reshape(len(keys), -1)
+    down, across = _bumps(shape[0]), _bumps(shape[1])
     weights = start
-    for _ in range(STEPS):
-        prior = across @ weights @ along.T
-        pull = ((keys / (flat @ prior.ravel())) @ flat).reshape(shape)
-        weights = weights * (across.T @ pull @ along) + _PSEUDO_KEYS * start
+    for _ in range(_STEPS):
+        prior = down @ weights @ across.T
+        pull = ((keys / (rows @ prior.ravel())) @ rows).reshape(shape)
+        weights = weights * (down.T @ pull @ across) + _PSEUDO_KEYS * start
         weights /= weights.sum()
-    prior = across @ weights @ along.T
-    return prior, (1 - CAUTION) * prior + CAUTION * start
+    return down @ weights @ across.T
 
 
-def _power_law(evidence: Floats, keys: Floats, frequencies: Floats) -> Floats:
-    means = np.ones(evidence.shape[2])
-    means[[0, -1]] = _POINT_MASS * len(means)
-    means /= means.sum()
-    inner = frequencies[1:-1]
-    middles = (inner[1:] + inner[:-1]) / 2
-    laws = np.diff(inner) * middles ** (_EXPONENTS[:, None] - 1)
-    laws /= laws.sum(axis=1, keepdims=True)
-    laws = np.hstack((laws[:, :1] + 0.01, laws, laws[:, -1:] / 2))
-    laws /= laws.sum(axis=1, keepdims=True)
-    fit = keys @ np.log(evidence @ means @ laws.T)
+def _even(means: Floats) -> Floats:
+    masses = np.diff(means) / 2
+    masses[[0, -1]] += _POINT_MASS
+    return np.asarray(masses / masses.sum())
+
+
+def _start(evidence: Floats, keys: Floats, laws: Floats, bells: Floats) -> Floats:
+    """Average the products of a frequency law and a mean's, by how well each fits the evidence.
+
+    EM alone would need thousands of steps to learn what many faint keys say together.
+    """
+    fit = np.tensordot(keys, np.log(laws @ evidence @ bells.T), 1)
     belief = np.exp(fit - fit.max())
-    return np.outer(belief @ laws / belief.sum(), means)
+    return np.asarray(laws.T @ belief @ bells / belief.sum())
 
 
-def _blur(cells: int) -> Floats:
-    index = np.arange(cells)
-    kernel = np.exp(-0.5 * (np.minimum(abs(index[:, None] - index), 8 * _BLUR) / _BLUR) ** 2)
-    return np.asarray(kernel / kernel.sum(axis=0))
+def _power_laws(frequencies: Floats) -> Floats:
+    """(laws, frequency cells) from nearly all keys rare to most of them common."""
+    inner = frequencies[1:-1]
+    laws = np.diff(inner) * ((inner[1:] + inner[:-1]) / 2) ** (_EXPONENTS[:, None] - 1)
+    laws /= laws.sum(axis=1, keepdims=True)
+    laws = np.hstack((laws[:, :1] + 0.01, laws, laws[:, -1:] / 2))  # and the points 0 and 1
+    return np.asarray(laws / laws.sum(axis=1, keepdims=True))
+
+
+def _bells(means: Floats) -> Floats:
+    """(laws, mean cells) the even law, and bell curves that keep a little of it."""
+    distance = ((means[1:] + means[:-1]) / 2 - _CENTRES[:, None]) / _WIDTHS[:, None, None]
+    bells = np.exp(-0.5 * distance**2).reshape(-1, len(means) - 1) + 0.01
+    bells = np.vstack((bells, np.ones(len(means) - 1))) * _even(means)
+    return np.asarray(bells / bells.sum(axis=1, keepdims=True))
+
+
+def _bumps(cells: int) -> Floats:
+    """(cells, cells) whose columns are bell curves that sum to 1."""
+    distance = np.abs(np.arange(cells)[:, None] - np.arange(cells)) / _BLUR
+    bumps = np.exp(-0.5 * distance**2) * (distance < 6)
+    return np.asarray(bumps / bumps.sum(axis=0))

@@ -146,6 +146,8 @@ def _sign_loss(value_epsilon: float, fake: float) -> float:
     """The log of a holder's best chance of a sign, p2, over a fake's worst."""
     if fake == 1:
         return value_epsilon
+    if value_epsilon < 1:  # the same, without the cancellation
+        return -math.log1p((1 + fake) / 2 * math.expm1(-value_epsilon))
     return -math.log((1 - fake + (1 + fake) * math.exp(-value_epsilon)) / 2)
 
 

@@ -21,11 +21,15 @@ _HOPELESS_SD = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Reading(Generic[K]):
-    """``left_out`` is the share of pairs that a cap dropped, or None if it is not known."""
+    """``left_out`` is the share of pairs that a cap dropped, or None if it is not known.
+
+    ``sizes`` is what the pilot found, if there was one.
+    """
 
     passes: list[tuple[K, Counts]]
     users: int
     left_out: float | None
+    sizes: Sizes | None
 
     @staticmethod
     def of(sums: Sequence[RoundSum[K]]) -> "Reading[K]":
@@ -35,11 +39,11 @@ class Reading(Generic[K]):
         for ended in sums:  # PrivKVM asks a cohort several times
             cohorts[ended.cohort] = max(cohorts.get(ended.cohort, 0), int(ended.total[0]))
         protocol = passes[0][0]
+        sizes = Sizes.of(sums)
         left_out: float | None = 0.0
         if isinstance(protocol, PCKV) and not protocol.lossless:
-            sizes = Sizes.of(sums)
             left_out = sizes.left_out(protocol.cap) if sizes else None
-        return Reading(passes, sum(cohorts.values()), left_out)
+        return Reading(passes, sum(cohorts.values()), left_out, sizes)
 
     def estimate(
         self,
@@ -61,7 +65,7 @@ class Reading(Generic[K]):
             mean_low=means[1],
             mean_high=means[2],
             facts=facts,
-            warnings=(*self._noise_warning(), *self._cap_warning()),
+            warnings=(*self._noise_warning(), *self._cap_warning(interval[0] is not None)),
         )
 
     def _noise_warning(self) -> list[str]:
@@ -76,7 +80,7 @@ class Reading(Generic[K]):
             better += ", and so would --protocol pckv if each user holds few of the items"
         return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
 
-    def _cap_warning(self) -> list[str]:
+    def _cap_warning(self, corrected: bool) -> list[str]:
         if self.left_out is not None and self.left_out < _NOTABLE:
             return []
         cap = f"Counting at most {self.passes[0][0].facts()['max_items']} of each user's items"
@@ -85,10 +89,12 @@ class Reading(Generic[K]):
                 f"{cap} makes frequencies and their intervals too low if users hold more. "
                 "Without --max-items, a pilot measures that."
             ]
-        return [
-            f"{cap} left out about {self.left_out:.0%} of the pairs, so frequencies are too low. "
-            "A larger --max-items trades that for noise."
-        ]
+        effect = (
+            "are scaled up by an average that may not suit every item"
+            if corrected
+            else "are too low"
+        )
+        return [f"{cap} left out about {self.left_out:.0%} of the pairs, so frequencies {effect}."]
 
 
 def _says_something(counts: Counts) -> bool:

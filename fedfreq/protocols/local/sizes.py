@@ -11,9 +11,10 @@ from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
 from fedfreq.users import Users
 
-# Past the last bin that stands out, each is taken to hold at most this share of the one before:
-# a tail like size^-2.5.
-_TAIL = 2**-1.5
+# Past the last bin that stands out, each is expected to hold this share of the one before: a tail
+# like size^-3.
+_TAIL = 0.25
+_CLEAR = 3.5  # standard errors
 
 
 def tops(keys: int) -> Ints:
@@ -53,19 +54,46 @@ class Sizes:
         noise = _noise_chance(len(top), pilot.protocol.epsilon)
         shares = (pilot.total[1:] / users - noise / len(top)) / (1 - noise)
         spread = math.sqrt(noise / len(top) / users) / (1 - noise)
-        clear = np.flatnonzero(shares > 3.5 * spread)
-        if not len(clear):
+        # On the scale of square roots a count's noise is 1/2, however small the count.
+        excess = np.sqrt(pilot.total[1:]) - math.sqrt(users * noise / len(top))
+        if not len(clear := np.flatnonzero(excess > _CLEAR / 2 * (noise > 0))):
             return None
         # Noise in a far bin would pass for a great many pairs, and a real tail may hide in it.
         for index in range(clear[-1] + 1, len(top)):
-            shares[index] = min(max(shares[index], 0) + spread, _TAIL * shares[index - 1])
+            guess = _TAIL * max(shares[index - 1], 0)
+            trust = guess**2 / (guess**2 + spread**2) if spread else 1
+            shares[index] = guess + trust * (shares[index] - guess)
         shares = shares.clip(0)
         return cls(top, shares / shares.sum(), users) if shares[1:].any() else None
 
+    @property
+    def typical(self) -> Floats:
+        """(bins - 1,) the usual size in each bin after that of the empty users."""
+        return np.sqrt(self.top[1:] * (self.top[:-1] + 1.0))
+
     def pairs(self, cap: float = math.inf) -> float:
         """About how many pairs a user holds, counting at most ``cap``."""
-        typical = np.sqrt(self.top[1:] * (self.top[:-1] + 1.0))
-        return float(self.shares[1:] @ np.minimum(typical, cap))
+        return float(self.shares[1:] @ np.minimum(self.typical, cap))
+
+    def uncapped(self, frequency: Floats, cap: int) -> Floats:
+        """A best guess at the (keys,) frequencies before the cap.
+
+        A user's chance of holding a key may be the same at any size, or in proportion to it. The
+        sums cannot tell which, so this takes the middle: it grows with the square root.
+        """
+        return self._undo(frequency, cap, self.typical, 0.5)
+
+    def uncapped_at_most(self, frequency: Floats, cap: int) -> Floats:
+        """The same for a key that large users favour, with all users at the top of their bin."""
+        return self._undo(frequency, cap, self.top[1:].astype(float), 1.5)
+
+    def _undo(self, frequency: Floats, cap: int, size: Floats, power: float) -> Floats:
+        # A user has size^power tries at a key. The chance of a try fixes both the key's frequency
+        # and the part of it that the cap keeps.
+        chance = np.geomspace(1e-15, 0.999, 200)[:, None]
+        holders = self.shares[1:] * -np.expm1(np.log1p(-chance) * size**power)
+        kept = holders @ np.minimum(cap / size, 1)
+        return np.minimum(frequency * np.interp(frequency, kept, holders.sum(axis=1) / kept), 1)
 
     def left_out(self, cap: int) -> float:
         """The share of all pairs that the cap drops."""
