@@ -5,7 +5,6 @@ Nodes sit on a ring in random order, each joined to the k/2 nearest on either si
 """
 
 import math
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -16,6 +15,7 @@ from fedfreq.errors import InputError, RefusedError
 BREACH = 2**-40
 ABORT = 2**-20
 MAX_SIZE = 1_000_000
+MAX_NEIGHBOURS = 1000  # Sharing a secret takes time in the square of this.
 # Up to here the complete graph costs a node no more than a large cohort's ring does.
 COMPLETE_SIZE = 40
 # The accepted chance of too many dropouts, when nodes drop at half the tolerated rate.
@@ -39,8 +39,8 @@ class Cohort:
     def __post_init__(self) -> None:
         if any(type(number) is not int or number < 0 for number in vars(self).values()):
             raise ValueError(f"a cohort is five whole numbers, none negative, not {self}")
-        if self.size > MAX_SIZE:
-            raise ValueError(f"a cohort has at most {MAX_SIZE:,} nodes, not {self.size:,}")
+        if self.size > MAX_SIZE or self.neighbours > MAX_NEIGHBOURS:
+            raise ValueError(f"over {MAX_SIZE:,} nodes or {MAX_NEIGHBOURS:,} neighbours in {self}")
         if self.honest < (2 if self.neighbours else 1):
             raise ValueError(f"too few honest nodes are sure to remain in {self}")
         if self.neighbours >= self.size or (self.neighbours % 2 and not self.complete):
@@ -65,7 +65,9 @@ class Cohort:
             return 1.0
         if self.complete:
             return 0.0 if self.threshold > max(self.colluders, self.size / 2) else 1.0
-        return _ring_breach(self)
+        return _ring_breach(
+            self.size, self.colluders, self.dropouts, self.neighbours, self.threshold
+        )
 
     @classmethod
     def unmasked(cls, size: int, dropouts: int = 0) -> Self:
@@ -80,7 +82,7 @@ class Cohort:
         max_dropout: float = 0.10,
         neighbours: int | None = None,
     ) -> Self:
-        """The cohort with few neighbours that withstands these shares of ``size`` nodes.
+        """The cohort with the fewest neighbours that withstands these shares of its nodes.
 
         Given ``neighbours`` (rounded up to an even number), ``breach`` may pass ``BREACH``.
         """
@@ -105,25 +107,21 @@ class Cohort:
         while dropouts < most and _binomial_above(dropouts, size, max_dropout / 2) >= RARE:
             dropouts += 1
 
-        def with_reach(reach: int) -> Self:
-            if 2 * reach >= size - 1:
-                # From (n + c) / 2 up, no split of the honest nodes yields both secrets of one.
-                threshold = min((size + corrupt) // 2 + 1, size - dropouts)
-                return cls(size, corrupt, dropouts, size - 1, threshold)
-            return cls(size, corrupt, dropouts, 2 * reach, _threshold(size, dropouts, 2 * reach))
-
-        def suffices(reach: int) -> bool:
-            cohort = with_reach(reach)
-            return cohort.breach <= BREACH and (cohort.complete or cohort.threshold > 2)
-
-        if neighbours is not None:
-            return with_reach((neighbours + 1) // 2)
-        if size <= COMPLETE_SIZE:
-            return with_reach(size)
-        enough = 1
-        while not suffices(enough):
-            enough *= 2
-        return with_reach(bisect_left(range(enough), True, enough // 2 + 1, key=suffices))
+        if neighbours is None and size > COMPLETE_SIZE:
+            neighbours = _fewest_neighbours(size, corrupt, dropouts)
+        wanted = size if neighbours is None else neighbours + neighbours % 2
+        if min(wanted, size - 1) > MAX_NEIGHBOURS:
+            raise InputError(
+                f"a node can have at most {MAX_NEIGHBOURS:,} neighbours: "
+                "lower --colluders, --max-dropout or --neighbours"
+            )
+        if wanted < size - 1:
+            # At a threshold of 1 each share would be the secret itself.
+            threshold = max(2, _highest_threshold(size, dropouts, wanted))
+            return cls(size, corrupt, dropouts, wanted, threshold)
+        # Above (n + c) / 2, no split of the honest nodes yields both secrets of one.
+        threshold = min((size + corrupt) // 2 + 1, size - dropouts)
+        return cls(size, corrupt, dropouts, size - 1, threshold)
 
 
 def check_cohort(cohort: Cohort, min_size: int, min_colluders_share: float) -> None:
@@ -142,27 +140,37 @@ def check_cohort(cohort: Cohort, min_size: int, min_colluders_share: float) -> N
         )
 
 
+def _fewest_neighbours(size: int, colluders: int, dropouts: int) -> int:
+    """The least even number that meets BREACH and ABORT; failing that, ``size``."""
+    for neighbours in range(2, min(size - 1, MAX_NEIGHBOURS + 1), 2):
+        threshold = _highest_threshold(size, dropouts, neighbours)
+        if (
+            threshold > 1
+            and _ring_breach(size, colluders, dropouts, neighbours, threshold) <= BREACH
+        ):
+            return neighbours
+    return size
+
+
 @lru_cache(maxsize=256)
-def _ring_breach(cohort: Cohort) -> float:
+def _ring_breach(
+    size: int, colluders: int, dropouts: int, neighbours: int, threshold: int
+) -> float:
     """The union bound over the two ways in which the ring can fail."""
-    size, neighbours = cohort.size, cohort.neighbours
     # Some honest node has enough colluding neighbours to rebuild its secrets.
-    corrupt_tails = _hypergeometric_tails(size - 1, cohort.colluders, neighbours)
-    exposed = (size - cohort.colluders) * corrupt_tails[cohort.threshold]
+    exposed = (size - colluders) * _hypergeometric_tails(size - 1, colluders, neighbours)[threshold]
     # The honest survivors fall into groups with no mask between them. One gap of k/2 colluders
     # or dropouts leaves the ring a path, so that takes two gaps: k given places, all of them bad.
-    all_bad = _hypergeometric_tails(size, size - cohort.honest, neighbours)[neighbours]
-    return min(1.0, exposed + math.comb(size, 2) * all_bad)
+    all_bad = _hypergeometric_tails(size, colluders + dropouts, neighbours)[neighbours]
+    # The last factor outweighs the rounding in lgamma, since the bound can be exact.
+    return min(1.0, (exposed + math.comb(size, 2) * all_bad) * (1 + 1e-6))
 
 
-def _threshold(size: int, dropouts: int, neighbours: int) -> int:
-    """The highest threshold that every node's live neighbours meet, but for a chance of ABORT.
-
-    Never under 2, at which each share would be the secret itself.
-    """
+def _highest_threshold(size: int, dropouts: int, neighbours: int) -> int:
+    """How many live neighbours every node keeps, but for a chance of ABORT."""
     tails = _hypergeometric_tails(size - 1, dropouts, neighbours)
     fatal = next(lost for lost, tail in enumerate(tails) if size * tail <= ABORT)
-    return max(2, min(neighbours + 1 - fatal, size - dropouts))
+    return min(neighbours + 1 - fatal, size - dropouts)
 
 
 def _hypergeometric_tails(population: int, marked: int, draws: int) -> list[float]:

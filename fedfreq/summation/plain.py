@@ -76,7 +76,8 @@ def _encode_cells(layout: Layout, counts: Ints) -> bytes:
         raise ValueError(f"the vector must be {layout.length} integers, one-hot for each user")
     count_bytes, cell_bytes = _widths(layout)
     digits = held.repeat(repeats).astype("<i8").view(np.uint8).reshape(users, 8)
-    return users.to_bytes(count_bytes, "little") + digits[:, :cell_bytes].tobytes()
+    cells: bytes = digits[:, :cell_bytes].tobytes()
+    return users.to_bytes(count_bytes, "little") + cells
 
 
 def _decode_cells(layout: Layout, data: bytes) -> Ints:
