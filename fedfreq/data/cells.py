@@ -4,25 +4,24 @@ A cell is read by rules that look at no other cell, so one user's rows cannot ch
 are read. What the rest of a column suggests can only raise a fault.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedfreq.arrays import Bools, Floats, Ints
-
-Column = Any  # A pyarrow array, whole or in chunks.
+from fedfreq.data.arrow import Column, blank, encoded, like, select, to_floats
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _NO_NUMBER = r"(?i)^(|na|#?n/a|null|none|\\n|[-.?]|[+-]?(nan|inf|infinity))$"
-_GROUP_MARK = r"[ '\x{a0}\x{202f}\x{2019}]"
+_SPACERS = r" '\x{a0}\x{202f}\x{2019}"
 
 
 @dataclass
 class Cells:
-    """``columns`` maps each part to its cells, and ``row`` (rows,) numbers them as the file does.
+    """``columns`` and ``header`` give each part's cells and name; ``row`` (rows,) numbers them.
 
     ``faults`` says what a strict reading rejects, and ``dropped`` counts the rows lost to it.
     """
@@ -30,10 +29,10 @@ class Cells:
     columns: dict[str, Column]
     row: Ints
     account: str
+    header: dict[str, str]
     delimiter: str | None = None
     faults: list[str] = field(default_factory=list)
     dropped: int = 0
-    header: dict[str, str] = field(default_factory=dict)
 
     def text(self, part: str) -> Column:
         """The column as text, with "" for a missing cell."""
@@ -53,8 +52,12 @@ class Cells:
         kind = self.columns[part].type
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
             return to_floats(self.columns[part])
-        codes, spellings = encoded(self.text(part))
-        numbers, unreadable, ambiguous = _parse(spellings, self.delimiter, whole=part == "count")
+        text = self.text(part)
+        if self.delimiter != ";":
+            with suppress(pa.ArrowInvalid):  # Plain numbers read the same either way, but faster.
+                return _floats(text, ~blank(text))
+        codes, spellings = encoded(text)
+        numbers, unreadable, ambiguous = _parse(spellings, self.delimiter, part)
         self.fault(part, unreadable[codes], "is not a number")
         self.fault(
             part,
@@ -74,60 +77,40 @@ class Cells:
             self.faults.append(f"row {self.row[rows[0]]:,}{more}: the {name}{shown} {complaint}")
 
 
-def encoded(text: Column) -> tuple[Ints, Column]:
-    """Each cell's code, and the distinct cells in order of appearance."""
-    codes = pc.dictionary_encode(text)
-    if isinstance(codes, pa.ChunkedArray):
-        codes = codes.combine_chunks()
-    return to_ints(codes.indices), codes.dictionary
-
-
-def to_ints(cells: Column) -> Ints:
-    return np.asarray(cells.cast(pa.int64()))
-
-
-def to_floats(cells: Column) -> Floats:
-    return np.asarray(cells.cast(pa.float64(), safe=False))
-
-
-def to_bools(cells: Column) -> Bools:
-    return np.asarray(cells)
-
-
-def _parse(text: Column, delimiter: str | None, *, whole: bool) -> tuple[Floats, Bools, Bools]:
+def _parse(text: Column, delimiter: str | None, part: str) -> tuple[Floats, Bools, Bools]:
     """The numbers, which cells are unreadable, and which could be read in two ways."""
     text = pc.utf8_trim_whitespace(text)
-    numbers = _floats(text)
-    ambiguous = np.zeros(len(text), bool)
-    if delimiter != ";" and not np.isnan(numbers).any():
-        return numbers, ambiguous, ambiguous
-
-    def like(pattern: str) -> Bools:
-        return to_bools(pc.match_substring_regex(text, pattern))
-
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-    readings = []
-    for decimal, thousands in (".,", ",."):
-        mark = f"([{thousands}]|{_GROUP_MARK})"
-        grouped = like(rf"^[+-]?[1-9]\d?\d?({mark}\d\d\d)+([{decimal}]\d*)?$")
-        bare = pc.replace_substring(pc.replace_substring_regex(text, mark, ""), decimal, ".")
-        readings.append(np.where(grouped | ~like(mark), _floats(bare), np.nan))
-    point, comma = readings
+    # One gap turns a frame's booleans into objects, which must read as the booleans did.
+    for word, digit in ("true", "1"), ("false", "0"):
+        text = pc.replace_substring_regex(text, f"(?i)^{word}$", digit)
+    point, comma = _marked(text, ".", ","), _marked(text, ",", ".")
     by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
     numbers = np.where(by_point, point, comma)
     twofold = by_point & by_comma & (point != comma)  # Such as 1,234 and 1.234.
-    with_comma = twofold & like(",")
-    if whole:
-        numbers = np.where(twofold, np.fmax(point, comma), numbers) if delimiter == ";" else numbers
+    with_comma = twofold & like(text, ",")
+    points, commas = (by_point & ~by_comma).any(), (by_comma & ~by_point).any()
+    if part == "count":  # Counts are whole, so the mark is for thousands.
+        numbers = np.where(twofold & (delimiter == ";"), np.fmax(point, comma), numbers)
+        ambiguous = np.zeros(len(text), bool)
     elif delimiter == ";":
         numbers = np.where(with_comma, comma, numbers)
-        points_only = (by_point & ~by_comma).any() and not (by_comma & ~by_point).any()
-        ambiguous = with_comma if points_only else twofold & ~with_comma
+        ambiguous = with_comma if points and not commas else twofold & ~with_comma
     else:
         numbers = np.where(with_comma, np.nan, numbers)
-        ambiguous = twofold if (by_comma & ~by_point).any() else with_comma
-    return numbers, ~(by_point | by_comma | like(_NO_NUMBER)), ambiguous
+        ambiguous = twofold if commas else with_comma
+    return numbers, ~(by_point | by_comma | like(text, _NO_NUMBER)), ambiguous
 
 
-def _floats(text: Column) -> Floats:
-    return to_floats(pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None))
+def _marked(text: Column, decimal: str, thousands: str) -> Floats:
+    """The numbers under one convention for the marks, and NaN for cells that break it."""
+    mark = f"[{thousands}{_SPACERS}]"
+    grouped = like(text, rf"^[+-]?[1-9]\d?\d?({mark}\d\d\d)+([{decimal}]\d*)?$")
+    bare = pc.replace_substring(pc.replace_substring_regex(text, mark, ""), decimal, ".")
+    return np.where(grouped | ~like(text, mark), _floats(bare, like(bare, _NUMBER)), np.nan)
+
+
+def _floats(text: Column, plain: Bools) -> Floats:
+    numbers = np.full(len(text), np.nan)
+    numbers[plain] = to_floats(select(text, plain))
+    return numbers

@@ -54,7 +54,9 @@ def positions(names: tuple[str, ...], domain: Domain) -> Ints:
 def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
     """Every user of the table remains, even with no pairs. What a row holds is never an error."""
     if domain.has_values and table.value is None:
-        raise InputError("a value range needs a value column: name it with --value")
+        raise InputError(
+            "the items have a range but the table has no values: name their column with --value"
+        )
     users = len(table.key)
     item = positions(table.names, domain)[table.item]
     inside = item >= 0

@@ -23,7 +23,8 @@ class Dataset:
     """``public_domain`` is False when the domain was taken from the data, which is a leak.
 
     ``single_item`` says that the layout gives each user one item. ``cleaning`` and ``account``
-    describe the whole table, before any draw of users.
+    describe the whole table, before any draw of users. Users ``in_random_order`` were generated
+    independently, and need no shuffling.
     """
 
     domain: Domain
@@ -34,6 +35,7 @@ class Dataset:
     node_groups: Groups | None = None
     round_groups: Groups | None = None
     account: str = ""
+    in_random_order: bool = False
 
 
 def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Dataset:
@@ -66,8 +68,8 @@ def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Da
 
 def _builtin(name: str, options: Options, rng: np.random.Generator) -> Dataset:
     columns = Columns.of(options)
-    for option in [*columns.given, *(["delimiter"] if columns.delimiter else [])]:
-        raise InputError(f"{flag(option)} is for files, not for the built-in {name}")
+    if unused := [*columns.given, *(["delimiter"] if columns.delimiter else [])]:
+        raise InputError(f"{flag(unused[0])} is for files, not for the built-in {name}")
     domain = builtin.domain(name, options.keys)
     if options.value_range and not (domain.has_values and options.value_range == (-1, 1)):
         raise InputError(f"--value-range is for files, not for the built-in {name}")
@@ -85,6 +87,7 @@ def _builtin(name: str, options: Options, rng: np.random.Generator) -> Dataset:
         single_item=name == "names",
         cleaning=Cleaning(rows=len(users.item)),
         account=f"the built-in {name}",
+        in_random_order=name != "names",
     )
     if options.domain in (None, name):
         return dataset
@@ -118,7 +121,7 @@ def _from_table(
     table = read_table(source, columns)
     if domain is None:
         domain = Domain.of(table.names, value_range)
-    elif not table.has_values and value_range is None and ignore_values:
+    elif ignore_values:
         domain = Domain(domain.items)
     if table.has_values and not domain.has_values:
         raise InputError(

@@ -1,39 +1,30 @@
-"""Delimited text: where its header is, what separates its columns, and its cells."""
+"""The cells of delimited text. Each row is read, is blank, or is counted as dropped."""
 
-import csv
 import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import islice
+from statistics import mode
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow import csv
 
-from fedfreq.data.cells import Cells, to_bools
-from fedfreq.data.columns import Columns, fold
+from fedfreq.arrays import Bools, Ints
+from fedfreq.data.arrow import Column, blank, like, select, to_bools
+from fedfreq.data.cells import Cells
+from fedfreq.data.columns import Columns
 from fedfreq.data.files import plain_text
+from fedfreq.data.layout import Layout, find_layout, one_byte, requoted, split
 from fedfreq.errors import InputError
 
-_DELIMITERS = (",", ";", "\t", "::", "|")
-_STAND_IN = "\x1f"  # The parsers take one-byte delimiters only.
 _HEAD_LINES = 100
-_BLOCK_BYTES = 1 << 28
+_MAX_PADDING = 100
+_MAX_ROW_BYTES = 1 << 30
 
 Locate = Callable[[Sequence[str]], dict[str, int]]
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """The table starts after ``skip`` lines. With no header, its columns are named by number."""
-
-    delimiter: str
-    skip: int
-    names: list[str]
-    headed: bool
 
 
 def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bool) -> Cells:
@@ -43,168 +34,132 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
     if faults and not lenient:
         raise InputError(faults[0])
     lines = [line.decode() for line in islice(io.BytesIO(data), _HEAD_LINES)]
-    given = "\t" if columns.delimiter in ("tab", r"\t") else columns.delimiter
-    if given and re.search('["\r\n]', given):
-        raise InputError("--delimiter cannot hold a quote or a line break")
-    if columns.numbers and lenient:
-        layout = _fixed_layout(lines, columns, given)
-    elif data.isspace():
-        raise InputError("the file is empty")
-    elif columns.numbers:
-        layout = _numbered_layout(lines, columns, [given] if given else _DELIMITERS)
-    else:
-        layout = _named_layout(lines, columns, [given] if given else _DELIMITERS)
-    found = locate(layout.names)
-    body = data[len("".join(lines[: layout.skip]).encode()) :] if layout.skip else data
-    del data
-    cells = _cells(body, layout, found, any_width=lenient and not layout.headed)
-    cells.faults[:0] = faults
-    return cells
-
-
-def _named_layout(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> _Layout:
-    """Find the header by its names. No line after it has a say."""
-    wanted = columns.names
-    splits = [[_split(line, mark) for mark in delimiters] for line in lines]
-    filled = [at for at, line in enumerate(lines) if line.strip(" \t\n,;")] or [0]
-    for at in filled:
-        for which, names in enumerate(splits[at]):
-            known = wanted & set(map(fold, names))
-            # Data can hold a word such as "key", so one name alone proves less than two.
-            widest = max((len(split[which]) for split in splits[:at]), default=0)
-            if len(known) > 1 or (known and len(names) > max(widest, 1)):
-                return _Layout(delimiters[which], at, names, headed=True)
-    names = max(splits[filled[0]], key=len)
-    return _Layout(delimiters[splits[filled[0]].index(names)], filled[0], names, headed=True)
-
-
-def _numbered_layout(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> _Layout:
-    filled = [line for line in lines if line.strip()] or lines
-    widths = {mark: [len(_split(line, mark, trim=False)) for line in filled] for mark in delimiters}
-    fitting = [mark for mark in delimiters if widths[mark][0] >= max(2, *columns.numbers)]
-    steady = [mark for mark in fitting if len(set(widths[mark])) == 1]
-    if len(steady) > 1:
-        raise InputError(
-            f"{steady[0]!r} and {steady[1]!r} could each separate the columns: give --delimiter"
-        )
-    delimiter = (steady or fitting or [max(delimiters, key=lambda mark: widths[mark][0])])[0]
-    first = [fold(cell) for cell in _split(filled[0], delimiter)]
-    if len({"user", "item", "key", "value", "count"}.intersection(first)) > 1:
-        raise InputError("the file has a header, so give its columns by name, not by number")
-    names = [str(number + 1) for number in range(widths[delimiter][0])]
-    return _Layout(delimiter, 0, names, headed=False)
-
-
-def _fixed_layout(lines: list[str], columns: Columns, delimiter: str | None) -> _Layout:
-    """With no header, the first line is some user's data, which must not decide anything."""
-    if not delimiter or columns.user is None:
-        raise InputError("for a file with no header, a node needs both --delimiter and --user")
-    # This width only says which rows take the fast path.
-    width = max(len(_split(lines[0], delimiter, trim=False)), *columns.numbers)
-    return _Layout(delimiter, 0, [str(number + 1) for number in range(min(width, 10_000))], False)
-
-
-def _split(line: str, delimiter: str, *, trim: bool = True) -> list[str]:
-    """One row's cells; with ``trim``, less the blank ones at its end."""
-    mark = _one_byte(delimiter)
-    text = _requoted(line.rstrip("\n").replace(delimiter, mark).encode() + b"\n", mark.encode())
     try:
-        cells = next(csv.reader([text.decode()], delimiter=mark))
-    except csv.Error:  # A cell past the csv module's size limit.
-        cells = line.split(delimiter)
-    cells = [cell.replace(mark, delimiter).strip() for cell in cells]
-    while trim and cells and not cells[-1]:
-        cells.pop()
-    return cells
+        layout = find_layout(lines, columns, lenient=lenient)
+        found = locate(layout.names)
+    except InputError as error:
+        raise InputError("; ".join([*faults, str(error)])) from None
 
-
-def _one_byte(delimiter: str) -> str:
-    return delimiter if len(delimiter.encode()) == 1 else _STAND_IN
-
-
-def _requoted(text: bytes, mark: bytes) -> bytes:
-    """Make each stray quote an ordinary character, lest it swallow the rows after it."""
-    if b'"' not in text:
-        return text
-    inner, quoted = rb"[^\n%s]" % re.escape(mark), rb'"[^"]*+(?:""[^"]*+)*+"'
-    pad = b"" if mark == b" " else b" *+"
-    regular = re.compile(rb'[^"]*+(?:(?<!%s)%s(?!%s)[^"]*+)*+' % (inner, quoted, inner))
-    irregular = re.compile(rb"%s(%s)%s(?!%s)|%s*" % (pad, quoted, pad, inner, inner))
-    pieces, at = [], 0
-    while (run := regular.match(text, at)) and run.end() < len(text):
-        start = max(text.rfind(b"\n", at, run.end()), text.rfind(mark, at, run.end())) + 1
-        cell = irregular.match(text, start)
-        assert cell
-        pieces += text[at:start], cell[1] or b'"%s"' % cell[0].replace(b'"', b'""')
-        at = cell.end()
-    return b"".join([*pieces, text[at:]])
-
-
-def _cells(body: bytes, layout: _Layout, found: dict[str, int], *, any_width: bool) -> Cells:
-    delimiter, mark, width = layout.delimiter, _one_byte(layout.delimiter), len(layout.names)
+    delimiter, mark = layout.delimiter, one_byte(layout.delimiter)
+    data = data[len("".join(lines[: layout.skip]).encode()) :]
     if mark != delimiter:
-        body = body.replace(delimiter.encode(), mark.encode())
-    ragged: dict[int, str] = {}
-
-    def set_aside(row: Any) -> str:
-        ragged[row.number] = row.text
-        return "skip"
-
-    names = list(map(str, range(width)))
-    body = _requoted(body, mark.encode())
-    table = pa.csv.read_csv(
-        pa.BufferReader(body),
-        pa.csv.ReadOptions(
-            use_threads=False, block_size=min(len(body) + 1, _BLOCK_BYTES), column_names=names
-        ),
-        pa.csv.ParseOptions(
-            delimiter=mark,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        data = data.replace(delimiter.encode(), mark.encode())
+    data = requoted(data, mark.encode())
+    # The usual width only says which rows take the fast path, not how any row is read.
+    usual = mode(len(split(line, delimiter)) for line in lines[layout.skip :])
+    rows = _Rows(layout, found, lenient)
+    chosen, row = rows.read(
+        data, len(layout.names) + min(max(usual - len(layout.names), 0), _MAX_PADDING)
     )
-    row = np.delete(np.arange(1, len(table) + len(ragged) + 1), [at - 1 for at in ragged])
-
-    mended, wrong = {}, {}
-    for at, text in ragged.items():
-        texts = _split(text, mark, trim=False)
-        fits = len(texts) > width and not any(texts[width:])
-        if fits or not any(texts) or (any_width and len(texts) > max(found.values())):
-            mended[at] = dict(zip(names, texts + [""] * width, strict=False))
-        else:
-            wrong[at] = len(texts)
-    if mended:
-        row = np.concatenate([row, list(mended)])
-        rows = pa.Table.from_pylist(list(mended.values()), table.schema)
-        table, row = pa.concat_tables([table, rows]).take(row.argsort()), np.sort(row)
-
-    # Blank rows and the header, which joined files repeat, hold no data.
-    blank, header = np.ones(len(row), bool), np.full(len(row), layout.headed and width > 1)
-    for name, column in zip(layout.names, table.columns, strict=True):
-        if blank.any() or header.any():
-            column = pc.utf8_trim_whitespace(column)
-            blank &= ~to_bools(pc.binary_length(column).cast(pa.bool_()))
-            header &= to_bools(pc.equal(column, name))
-    keep = ~(blank | header) & (row > layout.headed)
-    chosen = {part: pc.utf8_trim_whitespace(table[at].filter(keep)) for part, at in found.items()}
     if mark != delimiter:
         chosen = {part: pc.replace_substring(chosen[part], mark, delimiter) for part in chosen}
 
     account = f"text separated by {delimiter!r}, "
     account += f"header on line {layout.skip + 1}" if layout.headed else "no header"
-    cells = Cells(chosen, row[keep] + layout.skip, account, delimiter, dropped=len(wrong))
-    cells.header = {part: layout.names[at] for part, at in found.items()}
-    for at, size in islice(wrong.items(), 1):
-        more = f" (and {len(wrong) - 1:,} more)" if len(wrong) > 1 else ""
-        cells.faults.append(
-            f"row {at + layout.skip:,}{more}: {size} cells instead of {width}: mend the row, "
-            f"put quotes round cells that hold {delimiter!r}, or give the right --delimiter"
-        )
-    if b'"' in body:
+    header = {part: layout.names[at] for part, at in found.items()}
+    faults += [rows.fault()] if rows.wrong else []
+    cells = Cells(chosen, row + layout.skip, account, header, delimiter, faults, len(rows.wrong))
+    if b'"' in data:
         rows_within = f"(?s){re.escape(delimiter)}.*\n|\n.*{re.escape(delimiter)}"
         for part, column in chosen.items():
-            swallowed = to_bools(pc.match_substring_regex(column, rows_within))
-            cells.fault(part, swallowed, "runs over several rows: remove its stray quotes")
+            if to_bools(pc.match_substring(column, "\n")).any():
+                swallowed = like(column, rows_within)
+                cells.fault(part, swallowed, "runs over several rows: remove its stray quotes")
     return cells
+
+
+class _Rows:
+    """Sorts rows into data, blanks and ``wrong`` ones, which have too few or too many cells."""
+
+    def __init__(self, layout: Layout, found: dict[str, int], lenient: bool) -> None:
+        self.layout, self.found, self.lenient = layout, found, lenient
+        # A node cannot learn a width from a header that is not there, nor from a user's row.
+        self.open_ended = lenient and not layout.headed
+        self.aside: list[int] = []
+        self.mended: dict[int, list[str]] = {}
+        self.wrong: list[int] = []
+
+    def read(self, data: bytes, width: int) -> tuple[dict[str, Column], Ints]:
+        """Each part's cells, and (rows,) their numbers in ``data``."""
+        table = self._parse(data, width)
+        row = np.delete(np.arange(len(table) + len(self.aside) + 1), [0, *self.aside])
+        columns, size = table.columns, len(self.layout.names)
+        keep = ~_each_blank(columns, len(row))
+        if self.layout.headed:
+            keep &= (row > 1) & ~self._repeat_header(columns, len(row))
+        if not self.open_ended:
+            overfull = keep & ~_each_blank(columns[size:], len(row))
+            self.wrong += row[overfull].tolist()
+            keep &= ~overfull
+        chosen = {
+            part: pc.utf8_trim_whitespace(select(columns[at], keep))
+            for part, at in self.found.items()
+        }
+        row = row[keep]
+        if self.mended:
+            row = np.append(row, list(self.mended))
+            for part, extra in zip(chosen, zip(*self.mended.values(), strict=True), strict=True):
+                chunks = [*chosen[part].chunks, pa.array(extra, pa.large_string())]
+                chosen[part] = pa.chunked_array(chunks).take(row.argsort())
+            row.sort()
+        return chosen, row
+
+    def fault(self) -> str:
+        more = f" and {len(self.wrong) - 1:,} more" if len(self.wrong) > 1 else ""
+        return (
+            f"row {min(self.wrong) + self.layout.skip:,}{more}: the number of cells is not "
+            f"{len(self.layout.names)}: mend or remove the row, put quotes round cells that hold "
+            f"{self.layout.delimiter!r}, or give the right --delimiter"
+        )
+
+    def _parse(self, data: bytes, width: int) -> Any:
+        names, block = list(map(str, range(width))), min(len(data) + 1, _MAX_ROW_BYTES)
+        try:
+            return csv.read_csv(
+                pa.BufferReader(data),
+                # Only a single thread tells the handler which row it has.
+                csv.ReadOptions(use_threads=False, block_size=block, column_names=names),
+                csv.ParseOptions(
+                    delimiter=one_byte(self.layout.delimiter),
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=self._set_aside,
+                ),
+                csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+        except pa.ArrowInvalid:
+            if self.wrong and not self.lenient:
+                raise InputError(self.fault()) from None
+            raise
+
+    def _set_aside(self, row: Any) -> str:
+        """Judge a row of unusual width, by the rules that ``read`` applies to the others."""
+        self.aside.append(row.number)
+        cells, size = split(row.text, one_byte(self.layout.delimiter)), len(self.layout.names)
+        header = row.number == 1 or (size > 1 and cells[:size] == self.layout.names)
+        if not any(cells) or (header and self.layout.headed):
+            return "skip"
+        if len(cells) >= size and (self.open_ended or not any(cells[size:])):
+            self.mended[row.number] = [cells[at] for at in self.found.values()]
+            return "skip"
+        self.wrong.append(row.number)
+        return "skip" if self.lenient else "error"
+
+    def _repeat_header(self, columns: list[Column], rows: int) -> Bools:
+        """Files that were joined repeat their header. A lone name could be an item."""
+        same = np.full(rows, len(self.layout.names) > 1)
+        for name, column in zip(self.layout.names, columns, strict=False):
+            cells = pc.utf8_trim_whitespace(select(column, same))
+            matches = to_bools(pc.starts_with(cells, name))
+            rest = pc.utf8_slice_codeunits(select(cells, matches), len(name))
+            matches[matches.copy()] = blank(rest)
+            same[same.copy()] = matches
+        return same
+
+
+def _each_blank(columns: list[Column], rows: int) -> Bools:
+    """(rows,) whether all of a row's cells in ``columns`` are blank."""
+    result = np.ones(rows, bool)
+    for column in columns:
+        result[result.copy()] = blank(pc.utf8_trim_whitespace(select(column, result)))
+    return result

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedfreq.data.cells import Cells, Column
+from fedfreq.data.arrow import Column
+from fedfreq.data.cells import Cells
 from fedfreq.data.columns import Columns
 from fedfreq.errors import InputError
 
@@ -46,9 +47,11 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
         raise InputError("the columns differ in length")
     for part, column in chosen.items():
         if pa.types.is_dictionary(column.type):
-            chosen[part] = column.cast(column.type.value_type)
+            column = chosen[part] = column.cast(column.type.value_type)
+        if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
+            chosen[part] = _column(column.to_pylist())
     names = {part: header[at] for part, at in found.items()}
-    return Cells(chosen, np.arange(1, len(chosen["item"]) + 1), kind, header=names)
+    return Cells(chosen, np.arange(1, len(chosen["item"]) + 1), kind, names)
 
 
 def _column(values: Any) -> Column:
@@ -56,10 +59,12 @@ def _column(values: Any) -> Column:
         return values
     if isinstance(values, str) or not hasattr(values, "__len__"):
         raise InputError(f"a column is a list or an array, not {type(values).__name__}")
-    if getattr(getattr(values, "dtype", None), "kind", "O") in "biuf" or str(
-        getattr(values, "dtype", "")
-    ) in ("str", "string"):
+    dtype = getattr(values, "dtype", None)
+    if getattr(dtype, "kind", "O") in "biuf" or str(dtype) in ("str", "string"):
         return pa.array(values)
+    if hasattr(values, "cat") and hasattr(values, "iloc"):
+        codes = values.cat.codes.to_numpy()
+        return _column(values.cat.categories).take(pa.array(codes, mask=codes < 0))
     # Cell by cell, since a type guessed for the column would let one cell decide for all.
     gaps = np.asarray(values.isna()) if hasattr(values, "isna") else np.zeros(len(values), bool)
     return pa.array([_text(cell) for cell in values], pa.large_string(), mask=gaps)
@@ -71,5 +76,5 @@ def _text(cell: object) -> bytes | None:
     elif isinstance(cell, bool | np.bool_):
         cell = str(cell).lower()
     elif isinstance(cell, bytes):
-        cell = cell.decode(errors="replace")
-    return None if cell is None else str(cell).encode(errors="replace")
+        cell = cell.decode(errors="backslashreplace")
+    return None if cell is None else str(cell).encode(errors="backslashreplace")

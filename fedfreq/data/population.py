@@ -79,7 +79,10 @@ class Population(Part):
             shares = _shares(totals, nodes or max(min(users.total, DEFAULT_NODES), least))
             round_of = np.repeat(np.arange(len(totals)), shares)
             sizes = [_near_equal(*pair) for pair in zip(totals, shares, strict=True)]
-            users, entries = _dealt(users, round_, sizes, rng)
+            if dataset.in_random_order and not by_round:
+                entries = sizes[0]
+            else:
+                users, entries = _dealt(users, round_, sizes, rng)
         edges = np.concatenate(([0], np.cumsum(entries)))
         given = (round_of, by_round.names) if by_round else (None, None)
         return cls(range(len(entries)), users, edges, dataset.domain, *given)
@@ -144,7 +147,7 @@ def _shares(totals: Ints, nodes: int) -> Ints:
     least = min(ROUND_NODES, nodes // len(totals))
     wanted = np.maximum(totals * nodes / max(totals.sum(), 1) - least, 1e-9)
     cuts = np.rint(np.cumsum(wanted) / wanted.sum() * (nodes - least * len(totals)))
-    return least + np.diff(cuts, prepend=0).astype(np.int64)
+    return np.asarray(least + np.diff(cuts, prepend=0), np.int64)
 
 
 def _near_equal(total: int, nodes: int) -> Ints:

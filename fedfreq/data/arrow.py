@@ -1,0 +1,62 @@
+"""Between Arrow and NumPy, by their buffers.
+
+Arrow's own conversions import pandas wherever it is installed, which takes longer than reading
+most files, and a deployed node would pay for it on every query.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedfreq.arrays import Bools, Floats, Ints
+
+Column = Any  # A pyarrow array, whole or in chunks.
+
+
+def whole(cells: Column) -> Column:
+    if not isinstance(cells, pa.ChunkedArray):
+        return cells
+    return (
+        cells.chunk(0)
+        if cells.num_chunks == 1
+        else pa.concat_arrays([pa.nulls(0, cells.type), *cells.chunks])
+    )
+
+
+def to_ints(cells: Column) -> Ints:
+    return np.from_dlpack(whole(cells)).astype(np.int64)
+
+
+def to_bools(cells: Column) -> Bools:
+    return np.from_dlpack(whole(cells).cast(pa.uint8())).astype(bool)
+
+
+def to_floats(cells: Column) -> Floats:
+    """With NaN for a missing cell."""
+    numbers = np.full(len(cells), np.nan)
+    present = whole(cells).drop_null().cast(pa.float64(), safe=False)
+    numbers[to_bools(cells.is_valid())] = np.from_dlpack(present)
+    return numbers
+
+
+def select(cells: Column, keep: Bools) -> Column:
+    if keep.all():
+        return cells
+    bits = pa.py_buffer(np.packbits(keep, bitorder="little"))
+    return cells.filter(pa.Array.from_buffers(pa.bool_(), len(keep), [None, bits]))
+
+
+def encoded(text: Column) -> tuple[Ints, Column]:
+    """Each cell's code, and the distinct cells in order of appearance."""
+    codes = whole(text).dictionary_encode()
+    return to_ints(codes.indices), codes.dictionary
+
+
+def blank(text: Column) -> Bools:
+    return ~to_bools(pc.binary_length(text).cast(pa.bool_()))
+
+
+def like(text: Column, pattern: str) -> Bools:
+    return to_bools(pc.match_substring_regex(text, pattern))

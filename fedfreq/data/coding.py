@@ -1,0 +1,117 @@
+"""Turn a table's cells into integer codes, in an order that does not depend on the rows' order."""
+
+import re
+from collections.abc import Callable
+from itertools import chain
+
+import numpy as np
+import xxhash
+
+from fedfreq.arrays import Bools, Floats, Ints, Words
+from fedfreq.data.arrow import Column, blank, encoded, select
+from fedfreq.data.cells import Cells
+from fedfreq.data.tables import Groups, Table
+from fedfreq.users import BATCH, MAX_USERS
+
+MAX_COUNT = 10**12
+MAX_TOTAL = 10**15
+
+
+def to_table(cells: Cells, lenient: bool) -> Table:
+    """Faulty rows are left out, and the table's ``faults`` say why."""
+    keep = np.ones(len(cells.row), bool)
+    ids = {part: cells.text(part) for part in cells.columns if part not in ("value", "count")}
+    for part, text in ids.items():
+        missing = blank(text)
+        cells.fault(part, missing, "is blank: fill it in or remove the row")
+        keep &= ~missing
+    value = cells.numbers("value") if "value" in cells.columns else None
+    count = None
+    if "count" in cells.columns:
+        count, usable = _counts(cells, MAX_USERS if lenient else MAX_COUNT)
+        keep &= usable
+    dropped = cells.dropped + int((~keep).sum())
+
+    single_item = "user" not in ids
+    item, names = _ranked(select(ids["item"], keep), str)
+    if count is not None:  # An item that nobody holds keeps its name, but needs no row.
+        item, keep = item[count[keep] > 0], keep & (count > 0)
+    if single_item and len(item) > 2:
+        _check_total(cells, value if count is None else count)
+    if not len(item):
+        cells.faults.append("the table has no rows of data")
+    if single_item:
+        key, user = cells.row[keep].astype(np.uint64), np.arange(len(item))
+    else:
+        key, user = np.unique(_hashes(select(ids["user"], keep)), return_inverse=True)
+
+    def groups(part: str) -> Groups | None:
+        if part not in ids:
+            return None
+        codes, labels = _ranked(select(ids[part], keep), _natural)
+        of = np.zeros(len(key), np.int64)
+        of[user] = codes
+        torn = np.zeros(len(keep), bool)
+        torn[keep] = of[user] != codes
+        cells.fault(part, torn, "differs from that in the user's other rows: a user has only one")
+        return Groups(labels, of)
+
+    parts = [f"{part.replace('_', ' ')} {name!r}" for part, name in cells.header.items()]
+    parts += ["each row a user"] if single_item and count is None else []
+    return Table(
+        names=names,
+        key=key,
+        user=user,
+        item=item,
+        value=None if value is None else value[keep],
+        count=None if count is None else count[keep],
+        node_groups=groups("node_column"),
+        round_groups=groups("round_column"),
+        single_item=single_item,
+        account=f"{cells.account}; {', '.join(parts)}; {len(item):,} rows",
+        faults=tuple(cells.faults),
+        dropped=dropped,
+    )
+
+
+def _hashes(text: Column) -> Words:
+    """Users are told apart by these. Two of ten million merge with probability 3e-6."""
+    raw = text.cast("large_binary")
+    batches = (raw[at : at + BATCH].to_pylist() for at in range(0, len(raw), BATCH))
+    hashes = map(xxhash.xxh3_64_intdigest, chain.from_iterable(batches))
+    return np.fromiter(hashes, np.uint64, len(raw))
+
+
+def _ranked(text: Column, sort_key: Callable[[str], str]) -> tuple[Ints, tuple[str, ...]]:
+    """Each cell's position among the distinct cells, and those in order."""
+    codes, distinct = encoded(text)
+    names = distinct.to_pylist()
+    order = sorted(range(len(names)), key=list(map(sort_key, names)).__getitem__)
+    rank = np.empty(len(names), np.int64)
+    rank[order] = np.arange(len(names))
+    return rank[codes], tuple(map(names.__getitem__, order))
+
+
+def _natural(label: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), label) + "\0" + label
+
+
+def _counts(cells: Cells, most: int) -> tuple[Ints, Bools]:
+    """(rows,) the counts, and which of them can be used."""
+    count = cells.numbers("count")
+    usable = (count >= 0) & (count <= most) & (count == np.floor(count))
+    cells.fault("count", ~usable, f"is not a whole number from 0 to {most:,}")
+    count = np.where(usable, count, 0)
+    if count.sum() > MAX_TOTAL:
+        cells.faults.append(f"the counts add up to more than {MAX_TOTAL:,}")
+    return count.astype(np.int64), usable
+
+
+def _check_total(cells: Cells, numbers: Ints | Floats | None) -> None:
+    """A spreadsheet's last row often sums the others, and would count everyone twice."""
+    last = np.arange(len(cells.row)) == len(cells.row) - 1
+    label = str(cells.columns["item"][-1].as_py())
+    if numbers is not None and re.match(r"(?i)(grand )?(total|sum|all)\b", label):
+        with np.errstate(all="ignore"):
+            total = bool(np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=1e-9, atol=0))
+        cells.fault("item", last & total, "is the sum of the rows above it: remove the row")
