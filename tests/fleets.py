@@ -1,0 +1,64 @@
+"""In-process fleets of deployed nodes, with their real policies and ledgers."""
+
+import numpy as np
+from flwr.app import Context, RecordDict
+
+from fedfreq import client_app
+from fedfreq.messages import unwrap
+from fedfreq.privacy.ledger import Ledger
+from fedfreq_simulations.grids.base import SimulatedGrid
+
+CODES = [f"code{i}" for i in range(20)]
+
+
+class DeployedGrid(SimulatedGrid):
+    """``tamper(node, request, answer)`` returns the replies that reach the server."""
+
+    def __init__(self, configs, app=client_app.app, tamper=None):
+        super().__init__(len(configs))
+        self.app, self.log = app, []
+        self.tamper = tamper or (lambda node, request, answer: [answer()])
+        self.contexts = {
+            node_id: Context(1, node_id, dict(config), RecordDict(), {})
+            for node_id, config in zip(self.get_node_ids(), configs, strict=True)
+        }
+
+    def _answer(self, messages):
+        for message in messages:
+            context = self.contexts[message.metadata.dst_node_id]
+            node = list(self.contexts).index(context.node_id)
+            for reply in self.tamper(node, message, lambda m=message, c=context: self.app(m, c)):
+                self.log.append((message, reply))
+                yield reply
+
+
+def hospitals(folder, count=4, patients=500, **config):
+    """Node configs. Patient p has code p % 20, and code0 as well."""
+    configs = []
+    for node in range(count):
+        path = folder / f"node{node}.csv"
+        rows = [f"p{p},code{code}\n" for p in range(patients) for code in {p % 20, 0}]
+        path.write_text("user,item\n" + "".join(rows))
+        own = {key.replace("_", "-"): value for key, value in config.items()}
+        configs.append({"data": str(path), "ledger": str(folder / f"node{node}.sqlite"), **own})
+    return configs
+
+
+def entries(folder, node=0):
+    return Ledger(folder / f"node{node}.sqlite").entries()
+
+
+def stage_counter():
+    """A function that numbers each node's requests within a round, from 0; Hello is -1."""
+    stages = {}
+
+    def stage(node, request):
+        parts = unwrap(request)
+        stages[node] = -1 if "hello" in parts else 0 if "terms" in parts else stages[node] + 1
+        return stages[node]
+
+    return stage
+
+
+def true_frequencies():
+    return np.array([1] + [1 / 20] * 19)

@@ -1,0 +1,141 @@
+"""The Ray grid: the same answers as in-process, no stray connection, no process left."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedfreq.errors import FedfreqError
+from fedfreq.randomness import generator
+from fedfreq_simulations import run
+from fedfreq_simulations.grids.actors import RayGrid, ray_session
+from fedfreq_simulations.offline import SWITCHES
+
+# Ray leaves its log files and child handles open.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+COMMAND = [sys.executable, "-m", "fedfreq_simulations.cli", "run", "names"]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with ray_session() as ray:
+        yield ray
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        ("names", {"rounds": 2, "dropout": 0.05}),
+        ("linear", {"protocol": "privkvm", "aggregation": "plain"}),
+    ],
+)
+def test_a_seeded_run_is_the_same_on_any_engine(ray, data, options):
+    options = options | {"users": 4000, "nodes": 40, "seed": 5}
+    local = run(data, engine="local", **options)
+    for workers in (1, 3):
+        on_ray = run(data, engine="ray", workers=workers, **options)
+        assert on_ray.info["engine"] == "ray"
+        assert on_ray.table() == local.table()
+
+
+def test_any_app_runs_with_state_on_its_actor_and_its_own_randomness(ray):
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        record = context.state.setdefault("mine", ConfigRecord({"calls": 0}))
+        record["calls"] += 1
+        reply = {"calls": record["calls"], "pid": os.getpid(), "draw": generator().random()}
+        return Message(RecordDict({"reply": ConfigRecord(reply)}), reply_to=message)
+
+    with RayGrid(app, 10, workers=2) as grid:
+        messages = [Message(RecordDict(), node, "train") for node in [*grid.get_node_ids()] * 2]
+        replies = [reply.content["reply"] for reply in grid.send_and_receive(messages)]
+        assert sorted(reply["calls"] for reply in replies) == [1] * 10 + [2] * 10
+        assert len({reply["draw"] for reply in replies}) == 20
+        pids = {reply["pid"] for reply in replies}
+        assert len(pids - {os.getpid()}) == 2
+
+        os.kill(pids.pop(), signal.SIGKILL)
+        with pytest.raises(FedfreqError, match="a Ray worker died"):
+            grid.send_and_receive(messages)
+
+
+def test_joining_a_running_cluster(ray, tmp_path):
+    address = ray.get_runtime_context().gcs_address
+    arguments = ["--nodes", "6", "--ray-address", address, "--out", tmp_path]
+    subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
+    assert json.loads((tmp_path / "run.json").read_text())["engine"] == "ray"
+    assert ray.get(ray.remote(lambda: 7).remote()) == 7  # and the cluster is left running
+
+
+WATCHER = """
+import ipaddress, os, sys
+
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "socket.getaddrinfo":
+        host = arguments[0]
+    else:
+        return
+    if str(host).removeprefix("::ffff:") not in ("127.0.0.1", "::1", "localhost", "None"):
+        with open(os.environ["WATCHED"], "a") as log:
+            print("blocked", host, file=log)
+        raise OSError("blocked")
+
+sys.addaudithook(watch)
+with open(os.environ["WATCHED"], "a") as log:
+    print("watching", file=log)
+"""
+
+
+def test_the_command_line_stays_on_this_machine_and_out_of_the_home_folder(tmp_path):
+    """With none of the session's switches. Every Python process blocks and logs other hosts."""
+    (tmp_path / "sitecustomize.py").write_text(WATCHER)
+    (home := tmp_path / "home").mkdir()
+    env = {name: value for name, value in os.environ.items() if name not in SWITCHES}
+    env |= {"HOME": str(home), "PYTHONPATH": str(tmp_path), "WATCHED": str(tmp_path / "log")}
+    env |= {"MPLCONFIGDIR": os.path.join(os.environ["HOME"], "matplotlib")}  # noqa: PTH118
+    arguments = ["--nodes", "6", "--engine", "ray", "--out", tmp_path / "out"]
+    subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, env=env)
+    log = (tmp_path / "log").read_text().splitlines()
+    assert set(log) == {"watching"}
+    assert len(log) > 3
+    assert not list(home.iterdir())
+
+
+@pytest.mark.parametrize(("target", "status"), [("group", 130), ("worker", 1)])
+def test_ctrl_c_or_a_dead_worker_ends_cleanly(tmp_path, target, status):
+    arguments = ["--nodes", "6000", "--rounds", "60", "--width", "100", "--out", tmp_path]
+    with subprocess.Popen(
+        [*COMMAND, *arguments, "--engine", "ray"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as command:
+        while not (tmp_path / "rounds/round-00001.npz").exists():
+            assert command.poll() is None
+            time.sleep(0.05)
+        children = psutil.Process(command.pid).children(recursive=True)
+        if target == "group":
+            os.killpg(command.pid, signal.SIGINT)
+        else:
+            next(child for child in children if "ray::NodeHost" in child.name()).kill()
+        said = command.communicate()[1]
+    assert command.returncode == status
+    assert "Traceback" not in said
+    alive = psutil.wait_procs(children, timeout=20)[1]
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert json.loads((tmp_path / "run.json").read_text())["status"] in ("interrupted", "failed")
+    with np.load(tmp_path / "rounds/round-00000.npz") as saved:
+        assert len(saved["counted"]) == 100

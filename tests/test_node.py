@@ -1,0 +1,256 @@
+"""What a deployed node refuses, pays and keeps to itself."""
+
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter, true_frequencies
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+
+from fedfreq.client_app import attach
+from fedfreq.errors import InputError, RefusedError, RoundFailedError
+from fedfreq.messages import unwrap, wrap
+from fedfreq.privacy.ledger import Entry, Ledger, spent
+from fedfreq.privacy.policy import Policy
+from fedfreq.protocols.base import Cost
+from fedfreq_strategies import FedFreq, secure_sum
+
+ROOMY = Cost(100, 1)
+
+
+def ask(grid, **options):
+    return FedFreq(CODES, **{"nodes": len(grid.contexts), "max_items": 2, **options}).start(grid)
+
+
+def rewriting(change):
+    """A server that edits a round's terms on their way to the nodes."""
+
+    def tamper(node, request, answer):
+        parts = unwrap(request)
+        if "terms" in parts:
+            terms = json.loads(parts["terms"])
+            change(terms)
+            request.content = wrap(parts | {"terms": json.dumps(terms).encode()})
+        return [answer()]
+
+    return tamper
+
+
+def test_default_nodes_answer_a_default_query_and_record_it(tmp_path):
+    result = ask(DeployedGrid(hospitals(tmp_path, patients=2000)))
+    assert result.info["private"] is True
+    assert np.abs(result.estimate.frequency - true_frequencies()).max() < 0.02
+    (entry,) = entries(tmp_path)
+    assert (entry.epsilon, entry.delta) == (result.info["epsilon"], 1e-6)
+    assert entry.replace_epsilon > 1.3
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"seed": 1}, "allow-seeded"),
+        ({"epsilon": "inf"}, "allow-noiseless"),
+        ({"noise": "central"}, "allow-central"),
+        ({"aggregation": "plain"}, "allow-unmasked"),
+        ({"protocol": "privkv", "epsilon": "inf"}, "allow-noiseless"),
+        ({"protocol": "privkv", "seed": 1}, "allow-seeded"),
+    ],
+)
+def test_weaker_queries_need_the_nodes_leave(tmp_path, options, key):
+    with pytest.raises(RoundFailedError, match=key):
+        ask(DeployedGrid(hospitals(tmp_path)), **options)
+    assert entries(tmp_path) == []
+    assert ask(DeployedGrid(hospitals(tmp_path, **{key: True})), **options).info["nodes"] == 4
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({}, {"epsilon": 10}, "max-epsilon is 2"),
+        ({}, {"delta": 1e-3}, "max-delta"),
+        ({"min_cohort": 5}, {}, "min-cohort is 5"),
+        ({}, {"colluders": 0}, "raise --colluders"),
+        ({}, {"neighbours": 2}, "leave --neighbours unset"),
+        ({}, {"table": "labs"}, "no labs-data"),
+        ({}, {"protocol": "fedfreq.protocols.sketch.protocol:Sketch"}, "allow-protocols"),
+        ({}, {"protocol": "privkvm", "epsilon": 3}, "max-epsilon is 2"),
+    ],
+)
+def test_limits_are_enforced_before_anything_is_paid(tmp_path, config, options, message):
+    with pytest.raises(RoundFailedError, match=message):
+        ask(DeployedGrid(hospitals(tmp_path, **config)), **options)
+    assert entries(tmp_path) == []
+
+
+def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
+    result = ask(DeployedGrid(hospitals(tmp_path, 1)), protocol="privkvm", aggregation="plain")
+    assert result.info["private"] is True
+    assert spent(entries(tmp_path)).epsilon == pytest.approx(result.info["epsilon"])
+    assert result.info["epsilon"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda terms: terms["parameters"].update(table_variance=1.0), "over budget"),
+        (lambda terms: terms["parameters"].update(cap=20), "over budget"),
+        (lambda terms: terms["parameters"].update(sizes_variance=0), "allow-noiseless"),
+        (lambda terms: terms["parameters"].update(cap=2.5), "not a valid"),
+        (lambda terms: terms["parameters"].update(users_variance=float("nan")), "not a valid"),
+        (lambda terms: terms.update(name="os:system"), "allow-protocols"),
+        (lambda terms: terms.update(part="some"), "not a valid"),
+    ],
+)
+def test_a_node_prices_the_round_itself(tmp_path, change, message):
+    with pytest.raises(RoundFailedError, match=message):
+        ask(DeployedGrid(hospitals(tmp_path), tamper=rewriting(change)))
+    assert entries(tmp_path) == []
+
+
+def test_the_budget_lasts_across_runs_and_tables(tmp_path):
+    configs = [c | {"labs-data": c["data"]} for c in hospitals(tmp_path, total_epsilon=2.5)]
+    ask(DeployedGrid(configs))
+    ask(DeployedGrid(configs), table="labs")
+    with pytest.raises(RoundFailedError, match=r"4 nodes: over budget.*total-epsilon is 2\.5"):
+        ask(DeployedGrid(configs))
+    assert len(entries(tmp_path)) == 2
+
+
+def test_the_ledger_is_written_before_the_vector_leaves(tmp_path):
+    stage, paid = stage_counter(), []
+
+    def watch(node, request, answer):
+        reply = answer()
+        if node == 0:
+            paid.append((stage(node, request), len(entries(tmp_path))))
+        return [reply]
+
+    ask(DeployedGrid(hospitals(tmp_path), tamper=watch))
+    assert paid == [(-1, 0), (0, 0), (1, 0), (2, 1), (3, 1)]
+
+
+@pytest.mark.parametrize("options", [{}, {"protocol": "privkv", "aggregation": "plain"}])
+@pytest.mark.parametrize("restarted", [False, True])
+def test_replayed_messages_never_get_a_second_answer(tmp_path, options, restarted):
+    configs = hospitals(tmp_path)
+    ask(first := DeployedGrid(configs), **options)
+    grid = DeployedGrid(configs) if restarted else first
+    for request, _ in list(first.log):
+        again = Message(request.content, request.metadata.dst_node_id, "query.fedfreq")
+        (reply,) = grid.send_and_receive([again])
+        assert reply.has_error() != ("hello" in unwrap(request))
+    assert len(entries(tmp_path)) == 1
+
+
+def test_errors_stay_on_the_node(tmp_path, caplog):
+    def rows(context):
+        raise KeyError("patient 4711 in /srv/ward.csv")
+
+    grid = DeployedGrid(hospitals(tmp_path), attach(ClientApp(), rows))
+    with caplog.at_level(logging.ERROR), pytest.raises(RoundFailedError) as failure:
+        ask(grid)
+    assert "4711" in caplog.text
+    assert "4711" not in repr(grid.log) + str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("item\ncode1\n", "no user column"),
+        ("userId,item\n1,code1\n", "node's log"),
+        (None, "no data"),
+    ],
+)
+def test_a_node_without_data_or_users_refuses(tmp_path, content, message):
+    configs = hospitals(tmp_path, partition_id=0, num_partitions=4)
+    if content is None:
+        del configs[0]["data"]
+    else:
+        (tmp_path / "node0.csv").write_text(content)
+    grid = DeployedGrid(configs)
+    with pytest.raises(RoundFailedError, match=f"only 3 of 4.*{message}"):
+        ask(grid)
+    assert str(tmp_path) not in repr(grid.log)
+    assert entries(tmp_path, 1) == []
+
+
+def test_replies_look_the_same_whatever_a_node_holds(tmp_path):
+    configs = hospitals(tmp_path)
+    (tmp_path / "node0.csv").write_text("user,item\n")
+    (tmp_path / "node1.csv").write_text("user,item\n" + "".join(f"1,x{i}\n" for i in range(999)))
+    ask(grid := DeployedGrid(configs))
+    lengths = np.reshape([len(unwrap(reply)["body"]) for _, reply in grid.log], (5, 4))
+    assert (lengths == lengths[:, :1]).all()
+
+
+def test_a_misspelt_or_mistyped_limit_is_not_ignored():
+    assert Policy.of({"max-epsilon": 1, "learning-rate": 3}).max_epsilon == 1
+    for config in ({"max-epsilom": 1}, {"allow-seeded": "false"}, {"total-epsilon": "1"}):
+        with pytest.raises(InputError, match="node config"):
+            Policy.of(config)
+
+
+def entry(query, index=0, part="all", epsilon=1.0):
+    return Entry(query, 0, index, part, "add-remove", epsilon, 2 * epsilon, 1e-6)
+
+
+def test_totals():
+    pilot, rest = entry("a", 0, "pilot"), entry("a", 1, "rest", 0.5)
+    assert spent([pilot, rest]) == Cost(1, 1e-6)
+    assert spent([pilot, rest, entry("a", 2, "rest", 0.75)]).epsilon == 1.25
+    assert spent([pilot, entry("b", 1, "rest")]).epsilon == 2
+    local = replace(entry("c"), adjacency="replace", replace_epsilon=1.0)
+    assert spent([pilot, rest, local]).epsilon == 3
+
+
+def charge_until_refused(path, name):
+    for index in range(20):
+        try:
+            Ledger(path).charge(entry(name, index), ROOMY, Cost(25, 1))
+        except RefusedError:
+            return
+
+
+def die_inside_a_transaction(path):
+    with Ledger(path)._locked() as db:
+        db.execute("DELETE FROM entry")
+        db.execute("PRAGMA cache_spill = 1")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_the_ledger_survives_races_and_crashes(tmp_path):
+    path, spawn = tmp_path / "ledger", multiprocessing.get_context("spawn")
+    racers = [spawn.Process(target=charge_until_refused, args=(path, name)) for name in "abc"]
+    for group in (racers, [spawn.Process(target=die_inside_a_transaction, args=(path,))]):
+        for process in group:
+            process.start()
+        for process in group:
+            process.join()
+        assert len(Ledger(path).entries()) == 25
+    assert [process.exitcode for process in racers] == [0, 0, 0]
+
+
+def test_a_damaged_or_newer_ledger_is_never_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "damaged").write_bytes(b"x" * 4096)
+    Ledger(tmp_path / "newer").entries()
+    with closing(sqlite3.connect(tmp_path / "newer")) as db:
+        db.execute("PRAGMA user_version = 99")
+    for name in ("damaged", "newer"):
+        with pytest.raises(InputError, match="ledger"):
+            Ledger(tmp_path / name).charge(entry("a"), ROOMY, ROOMY)
+
+
+def test_the_secure_sum_alone(tmp_path):
+    app = attach(ClientApp(), vector=lambda context: [context.node_id, -5, 0])
+    grid = DeployedGrid(hospitals(tmp_path), app)
+    assert secure_sum(grid, 3, bound=5, nodes=4).total.tolist() == [14, -20, 0]
+    with pytest.raises(RoundFailedError, match="4 of the nodes' vectors"):
+        secure_sum(grid, 3, bound=4, nodes=4)

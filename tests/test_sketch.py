@@ -1,0 +1,152 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from fedfreq.data.cleaning import to_users
+from fedfreq.data.tables import read_table
+from fedfreq.domain import Domain
+from fedfreq.node.pilot import users_in
+from fedfreq.protocols.base import RoundSum
+from fedfreq.protocols.sketch import tallies
+from fedfreq.protocols.sketch.median import median_counts
+from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.randomness import generator
+from fedfreq.users import Users
+from fedfreq_simulations import shortcut
+
+DOMAIN = Domain.of(range(3000), (-1, 1))
+
+
+def holding(*lists, value=1.0, outside=0):
+    item = np.concatenate([np.sort(items) for items in lists]).astype(np.int64)
+    start = np.cumsum([0, *map(len, lists)])
+    key, strays = np.arange(len(lists), dtype=np.uint64), np.full(len(lists), outside)
+    return Users(key, start, item, strays, np.full(len(item), value), np.ones(len(item), bool))
+
+
+def test_hashes_are_pinned():
+    """Saved rounds and nodes on other machines depend on these exact values."""
+    sketch = Sketch(3, rows=2, width=1000, bucket_salt=7, sign_salt=8)
+    buckets, signs = sketch.places(Domain.of(["Mary", "007", "名前"]))
+    assert buckets.tolist() == [[468, 654, 484], [168, 96, 708]]
+    assert signs.tolist() == [[-1, 1, -1], [-1, -1, 1]]
+
+
+def test_rows_signs_and_salts_are_independent():
+    domain = Domain.of(range(40_000))
+    sketch = Sketch(len(domain), rows=2, width=6)
+    (first, second), (sign, other_sign) = sketch.places(domain)
+    salted = replace(sketch, bucket_salt=1).places(domain)[0][0]
+    joint = ((first * 6 + second) * 6 + salted) * 4 + (sign > 0) * 2 + (other_sign > 0)
+    assert stats.chisquare(np.bincount(joint, minlength=864)).pvalue > 1e-3
+
+
+@given(
+    items=st.sets(st.integers(0, 2999), max_size=300),
+    cap=st.integers(1, 40),
+    width=st.integers(1, 30),
+    flags=st.tuples(st.booleans(), st.booleans()),
+)
+def test_one_user_stays_within_the_accounted_moves(items, cap, width, flags):
+    sketch = Sketch(3000, 3, width, cap, values=flags[0], sizes=flags[1]).noised(
+        1, 1e-6, "add-remove"
+    )
+    vector = sketch.encode(holding(list(items), outside=50), DOMAIN, generator(0))
+    assert np.abs(vector).max() == 1
+    allowed = {}
+    for moves in sketch.moves("add-remove"):
+        allowed[moves.variance] = allowed.get(moves.variance, 0) + moves.count
+    for variance in set(sketch.noise()):
+        assert np.abs(vector[sketch.noise() == variance]).sum() <= allowed[variance]
+
+
+def test_a_user_whose_items_all_collide_moves_one_cell_by_one():
+    sketch = Sketch(3000, rows=1, width=10, cap=8)
+    (buckets,), (signs,) = sketch.places(DOMAIN)
+    colliding = np.flatnonzero((buckets == 4) & (signs == 1))[:8]
+    vector = sketch.encode(holding(colliding), DOMAIN, generator(0))
+    assert sketch.table(vector).tolist() == [[0, 0, 0, 0, 1, 0, 0, 0, 0, 0]]
+
+
+def test_a_vector_is_the_sum_of_its_users_vectors():
+    lists = [generator(n).choice(3000, n % 7, replace=False) for n in range(500)]
+    for cap, held in ((6, lists), (1, [items[:1] for items in lists])):
+        sketch = Sketch(3000, rows=3, width=5, cap=cap, sizes=True, values=True)
+        each = [sketch.encode(holding(items), DOMAIN, generator(0)) for items in held]
+        assert (sketch.encode(holding(*held), DOMAIN, generator(0)) == sum(each)).all()
+
+
+def test_the_cap_keeps_each_item_equally_often():
+    kept = holding(*[range(10)] * 5000, [3]).capped(3, generator(0))
+    assert kept.sizes.tolist() == [3] * 5000 + [1]
+    assert stats.chisquare(np.bincount(kept.item[:-1])).pvalue > 1e-3
+
+
+def test_values_round_without_bias():
+    sketch = Sketch(3000, 1, 6000, direct=True, values=True)
+    users = Users.one_item_each(np.full(40_000, 7), np.full(40_000, 0.3))
+    up, down = sketch.table(sketch.encode(users, DOMAIN, generator(0)))[0, 14:16]
+    assert up + down == 40_000
+    assert (up - down) / 40_000 == pytest.approx(0.3, abs=0.015)
+
+
+def test_replacing_a_user_costs_about_double():
+    sketch = Sketch(3000, 5, 100).noised(1, 1e-6, "add-remove")
+    assert 0.999 < sketch.cost(1e-6, "add-remove").epsilon <= 1
+    assert 1.9 < sketch.cost(1e-6, "replace").epsilon < 2.2
+
+
+def test_hybrid_hashes_are_as_good_as_fresh_and_beat_shared_by_root_m():
+    def rms(hashes):
+        result = shortcut.run(
+            "names", users=160_000, rounds=16, rows=5, width=200, hashes=hashes,
+            epsilon="inf", estimator="median", seed=1,
+        )  # fmt: skip
+        return result.info["simulation"]["error"]["mse_frequency"] ** 0.5
+
+    hybrid = rms("hybrid")
+    assert 0.7 < hybrid / rms("fresh") < 1.5
+    assert 0.7 < hybrid / (rms("shared") / 4) < 1.5
+
+
+def test_the_three_published_estimators():
+    domain, rng = Domain.of(range(50)), generator(0)
+    for salts in ([(0, 0), (0, 0)], [(0, 0), (0, 1)], [(0, 0), (1, 1)]):
+        sums, readings = [], []
+        for cohort, (buckets, signs) in enumerate(salts):
+            sketch = Sketch(50, 3, 4, bucket_salt=buckets, sign_salt=signs)
+            total = sketch.encode(Users.one_item_each(rng.integers(50, size=99)), domain, rng)
+            h, s = sketch.places(domain)
+            readings.append([s[row] * sketch.table(total)[row, h[row]] for row in range(3)])
+            sums.append(RoundSum(sketch, cohort, total))
+        fresh = salts[1][0] == 1
+        expected = np.median(readings, 1).sum(0) if fresh else np.median(np.sum(readings, 0), 0)
+        assert (median_counts(sums, domain) == expected).all()
+
+
+def test_a_wrong_code_list_or_range_is_noticed():
+    rows = {"item": ["a", "b", "c", "d"] * 5000, "value": [1, 50, 1, 1] * 5000}
+    domain = Domain.of("abc", (0, 10))
+    sketch = Sketch(3, 1, 6, direct=True, values=True).noised(1, 1e-6, "add-remove")
+    total = sketch.encode(to_users(read_table(rows), domain)[0], domain, generator(0))
+    found = tallies.Tallies.of([RoundSum(sketch, 0, total)])
+    assert found.facts()["outside_share"] == found.facts()["clipped_share"] == 0.25
+    assert [text.split(": ")[1] for text in found.warnings()] == [
+        "check the list.",
+        "check the range.",
+    ]
+
+
+def test_the_pilot_coin_splits_users_and_ignores_who_else_is_there():
+    users, key = Users.one_item_each(np.arange(20_000)), bytes(range(32))
+    pilot, rest = (users_in(part, users, key).item for part in ("pilot", "rest"))
+    assert sorted([*pilot, *rest]) == list(range(20_000))
+    assert len(pilot) == pytest.approx(2000, abs=170)
+    fewer = users_in("pilot", users.take(np.arange(1, 20_000, 2)), key).item
+    assert fewer.tolist() == [user for user in pilot if user % 2]
+    counted = replace(users, count=np.full(20_000, 30))
+    assert (sum(users_in(part, counted, key).count for part in ("pilot", "rest")) == 30).all()

@@ -1,0 +1,266 @@
+"""Rounds, noise, faults and resuming."""
+
+import json
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter, true_frequencies
+from flwr.app import Error, Message, RecordDict
+
+from fedfreq import client_app
+from fedfreq.errors import InputError, RoundFailedError
+from fedfreq.messages import unwrap, wrap
+from fedfreq.node.simulated import World
+from fedfreq.options import Options
+from fedfreq.privacy.ledger import spent
+from fedfreq.protocols.base import PILOT
+from fedfreq.randomness import generator
+from fedfreq_simulations import run, shortcut
+from fedfreq_simulations.grids.local import LocalGrid
+from fedfreq_strategies import FedFreq, decode, simulated
+from fedfreq_strategies.saved import load_query
+
+SMALL = {"users": 3000, "rows": 3, "width": 200, "estimator": "median"}
+
+
+def collected(data="names", **options):
+    world = World(data, Options.of(options), "id")
+    grid = LocalGrid(client_app.app, world.population.nodes, world)
+    return world, simulated.collect(world, grid, None)
+
+
+def noise_in(world, past):
+    users = world.population.users_of(past.counted)
+    clean = sum(
+        past.terms.protocol.encode(b, world.dataset.domain, generator()) for b in users.batches()
+    )
+    return past.total - clean
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"noise": "central"}, {"nodes": 3}])
+def test_the_sum_holds_the_accounted_noise(options):
+    world, query = collected(**SMALL | {"width": 8000, "nodes": 30, "seed": 2} | options)
+    (past,) = query.rounds
+    cohort, sketch = past.terms.cohort, past.terms.protocol
+    variance = sketch.table(noise_in(world, past)).var() / sketch.table_variance
+    if options.get("noise"):
+        assert variance == pytest.approx(1, rel=0.04)
+    else:
+        assert variance == pytest.approx(len(past.counted) / cohort.honest, rel=0.04)
+        assert cohort.honest == cohort.size - cohort.colluders - cohort.dropouts
+        assert len(past.counted) - cohort.colluders >= cohort.honest
+    assert past.sum.noise_excess == pytest.approx(variance, rel=0.04)
+    assert query.spent() == (sketch.cost(1e-6, "add-remove").epsilon, 1e-6)
+
+
+def test_the_tallies_are_noised_too():
+    world, query = collected(**SMALL, nodes=600, rounds=200, max_dropout=0, seed=1)
+    scaled = [noise_in(world, p) / np.sqrt(p.terms.protocol.noise() * 1.5) for p in query.rounds]
+    assert np.var(scaled, axis=0)[:3] == pytest.approx(1, abs=0.3)
+
+
+def test_unseeded_runs_differ():
+    rows = {"item": ["a", "b"] * 50}
+    first, second = (collected(rows, nodes=3)[1].rounds[0].total for _ in range(2))
+    assert (first != second).any()
+
+
+def test_without_noise_the_sum_is_that_of_the_nodes_counted():
+    world, query = collected(**SMALL, nodes=120, rounds=2, dropout=0.08, epsilon="inf", seed=3)
+    assert all(not noise_in(world, past).any() for past in query.rounds)
+    counted = np.concatenate([past.counted for past in query.rounds])
+    assert 100 < len(set(counted)) == len(counted) < 120
+
+
+def test_too_many_dropouts_release_nothing(tmp_path):
+    with pytest.raises(RoundFailedError, match="nothing was released"):
+        run("names", tmp_path, **SMALL, nodes=20, dropout=0.8, seed=1)
+    assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
+    assert not (tmp_path / "estimates.parquet").exists()
+    assert not len(load_query(tmp_path).rounds[0].total)
+
+
+@pytest.mark.parametrize("protocol", ["sketch", "privkv"])
+def test_a_sum_never_wraps_silently(protocol):
+    rows = {"item": ["a"] * 3000}
+    options = {"protocol": protocol, "nodes": 3, "epsilon": "inf"}
+    with pytest.raises(RoundFailedError, match="raise --node-users"):
+        run(rows, node_users=100, **options)
+    result = run(rows, node_users=1000, **options)
+    assert result.info["round_details"][0]["bits"] == 12 + (protocol == "sketch")
+    assert result.estimate.frequency[0] == pytest.approx(1, abs=1e-2)
+
+
+FAULTS = {
+    "silent": lambda request, answer: [],
+    "lost reply": lambda request, answer: [answer()][:0],
+    "failed": lambda request, answer: [Message(Error(5, "gone"), reply_to=request)],
+    "garbage": lambda request, answer: [Message(wrap({"body": b"junk"}), reply_to=request)],
+    "empty": lambda request, answer: [Message(RecordDict(), reply_to=request)],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("when", range(4))
+def test_a_faulty_node_is_a_dropout(tmp_path, fault, when):
+    stage = stage_counter()
+
+    def tamper(node, request, answer):
+        if stage(node, request) == when and node == 1:
+            return FAULTS[fault](request, answer)
+        return [answer()] * 2  # and every other reply arrives twice
+
+    grid = DeployedGrid(hospitals(tmp_path, patients=40, allow_noiseless=True), tamper=tamper)
+    result = FedFreq(CODES, nodes=4, max_items=2, epsilon="inf", timeout=0.02).start(grid)
+    assert result.info["nodes_counted"] == (4 if when == 3 else 3)
+    assert result.info["users"] == 40 * result.info["nodes_counted"]
+    assert result.estimate.frequency == pytest.approx(true_frequencies())
+
+
+def test_a_failed_round_costs_only_itself(tmp_path):
+    stage, opened = stage_counter(), []
+
+    def tamper(node, request, answer):
+        opened.extend([node] * (stage(node, request) == 0))
+        return [] if len(opened) == 1 else [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path, 6), tamper=tamper)
+    result = FedFreq(CODES, nodes=6, rounds=2, max_items=2, timeout=0.02).start(grid)
+    assert (result.info["status"], result.info["nodes_counted"]) == ("partial", 3)
+    assert "Round 1 failed and counted nobody: only 2 of 3" in str(result)
+    assert sorted(len(entries(tmp_path, node)) for node in range(6)) == [0, 0, 0, 1, 1, 1]
+
+
+def test_waiting_for_nodes_ends_with_a_clear_error(tmp_path):
+    with pytest.raises(RoundFailedError, match="4 of 5 nodes connected"):
+        FedFreq(CODES, nodes=5, timeout=0.05).start(DeployedGrid(hospitals(tmp_path)))
+
+
+@pytest.mark.parametrize(("killed_at", "counted"), [(0, 9), (1, 9), (2, 6), (3, 6)])
+def test_resuming_asks_nobody_twice(tmp_path, killed_at, counted):
+    configs, stage, seen = hospitals(tmp_path, 9), stage_counter(), []
+
+    def kill_in_round_two(node, request, answer):
+        reply = answer()
+        seen.append(stage(node, request))
+        if seen.count(killed_at) == 4:
+            raise KeyboardInterrupt
+        return [reply]
+
+    options, out = {"nodes": 9, "rounds": 3, "max_items": 2}, tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        FedFreq(CODES, **options).start(DeployedGrid(configs, tamper=kill_in_round_two), out)
+    assert json.loads((out / "run.json").read_text())["status"] == "interrupted"
+    assert decode(out).info["status"] == "partial"
+    with pytest.raises(InputError, match="give --resume"):
+        FedFreq(CODES, **options).start(DeployedGrid(configs), out)
+    with pytest.raises(InputError, match=r"--epsilon was 1\.0, not 2\.0"):
+        FedFreq(CODES, **options, epsilon=2, resume=True).start(DeployedGrid(configs), out)
+
+    grid = DeployedGrid(configs[::-1])  # node ids change with a new SuperLink
+    result = FedFreq(CODES, **options, resume=True).start(grid, out)
+    assert result.info["nodes_counted"] == counted
+    assert not any(reply.has_error() for _, reply in grid.log)
+    assert max(len(entries(tmp_path, node)) for node in range(9)) == 1
+
+
+def test_a_resumed_simulation_equals_an_unbroken_one(tmp_path):
+    def interrupt(doing, done):
+        if doing == "round 3":
+            raise KeyboardInterrupt
+
+    options = {"users": 3000, "nodes": 12, "rounds": 3, "seed": 1}
+    with pytest.raises(KeyboardInterrupt):
+        run("names", tmp_path, progress=interrupt, **options)
+    assert run("names", tmp_path, resume=True, **options).table() == run("names", **options).table()
+
+
+def test_decode_reads_saved_sums_again(tmp_path):
+    rows = {"item": ["a"] * 30 + ["b"] * 90, "year": [1990] * 30 + [2000] * 90}
+    first = run(rows, tmp_path / "run", round_column="year", epsilon="inf")
+    assert decode(tmp_path / "run").table() == first.table()
+    assert decode(tmp_path / "run", estimator="median").estimate.frequency.tolist() == [0.25, 0.75]
+    assert decode(tmp_path / "run", round=2).estimate.frequency == pytest.approx([0, 1])
+    with pytest.raises(InputError, match="no round 3"):
+        decode(tmp_path / "run", round=3)
+
+
+def test_sums_of_another_run_cannot_be_mixed_in(tmp_path):
+    for name in "ab":
+        run("names", tmp_path / name, **SMALL, nodes=6, rounds=2)
+    (tmp_path / "b/rounds/round-00001.npz").replace(tmp_path / "a/rounds/round-00001.npz")
+    with pytest.raises(InputError, match="belongs to another run"):
+        decode(tmp_path / "a")
+
+
+def test_a_node_on_other_parameters_is_left_out(tmp_path):
+    def tamper(node, request, answer):
+        parts = unwrap(request)
+        if node == 0 and "terms" in parts:
+            terms = json.loads(parts["terms"])
+            terms["parameters"]["sign_salt"] += 1
+            request.content = wrap(parts | {"terms": json.dumps(terms).encode()})
+        return [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
+    assert FedFreq(CODES, nodes=4, max_items=2).start(grid).info["nodes_counted"] == 3
+
+
+@pytest.mark.parametrize("nodes", [3, 400])
+def test_a_pilot_takes_its_own_users_so_epsilon_is_spent_once(nodes):
+    world = World("names", Options(users=20_000, nodes=nodes, epsilon=float("inf")), "id")
+    query = shortcut.collect(world)
+    assert [past.cohort for past in query.rounds] == [PILOT, 0]
+    pilot, rest = (int(past.total[0]) for past in query.rounds)
+    assert pilot + rest == 20_000
+    assert pilot == pytest.approx(2000, abs=250)
+    noised = shortcut.collect(replace(world, given=replace(world.given, epsilon=1)))
+    assert 0.999 < noised.spent()[0] <= 1
+
+
+def test_a_node_pays_once_for_a_pilot_and_the_rest(tmp_path):
+    result = FedFreq(CODES, nodes=3).start(DeployedGrid(hospitals(tmp_path, 3, patients=5000)))
+    assert [entry.part for entry in entries(tmp_path)] == ["pilot", "rest"]
+    assert spent(entries(tmp_path)).epsilon == result.info["epsilon"] <= 1
+    assert result.info["users"] == pytest.approx(15_000, abs=250)
+
+
+def test_the_domain_is_sent_once(tmp_path):
+    grid = DeployedGrid(hospitals(tmp_path))
+    FedFreq(CODES, nodes=4, protocol="privkvm").start(grid)
+    assert sum("domain" in unwrap(request) for request, _ in grid.log) == 4
+
+
+def test_memory_does_not_grow_with_nodes_times_cells():
+    def peak(nodes):
+        world = World("names", Options(users=1000, nodes=nodes, rows=3, width=30_000), "id")
+        grid = LocalGrid(client_app.app, world.population.nodes, world)
+        tracemalloc.start()
+        simulated.collect(world, grid, None)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few, many = min(peak(5), peak(5)), peak(60)
+    assert many - few < 0.25 * 55 * 90_000  # a quarter of a byte for each further cell received
+
+
+@pytest.mark.parametrize(
+    "options",
+    [SMALL, SMALL | {"aggregation": "plain"}, {"protocol": "privkv", "aggregation": "plain"}],
+)
+def test_the_shortcut_reports_the_bytes_and_cohorts_of_a_real_run(options):
+    options = options | {"users": 600, "nodes": 60, "rounds": 2, "seed": 1}
+    real, short = run("names", **options).info, shortcut.run("names", **options).info
+    for name in ("upload_bytes_per_node", "round_details", "epsilon"):
+        assert real[name] == short[name]
+    real, short = (go("names", **options, dropout=0.2).info for go in (run, shortcut.run))
+    assert real["nodes_counted"] == short["nodes_counted"] < 60
+
+
+def test_a_phone_sends_a_few_bytes_of_privkv():
+    result = run("linear", protocol="privkv", aggregation="plain", users=200, nodes=200, keys=5000)
+    assert result.info["upload_bytes_per_node"] < 20
