@@ -1,0 +1,46 @@
+"""What sizing assumes of the users: how many they are, how much each holds, and of what."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from fedfreq.arrays import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Crowd:
+    """Items are grouped in levels of like frequency, and users in bins of like size.
+
+    share: (levels,) the part of all pairs that one item of the level takes
+    items: (levels,) how many items are at the level; the rest of the domain is held by nobody
+    size:  (bins,) how many items a user of the bin holds
+    part:  (bins,) the part of the users who are in the bin
+    """
+
+    users: float
+    share: Floats
+    items: Floats
+    size: Floats
+    part: Floats
+
+    @classmethod
+    def of(cls, users: float, share: Floats, items: Floats, size: Floats, part: Floats) -> Self:
+        """Merge the levels that lie within 10% of each other."""
+        held = (share > 0) & (items > 0)
+        _, level = np.unique(np.rint(10 * np.log(share[held])), return_inverse=True)
+        merged = np.bincount(level, items[held]).astype(float)
+        return cls(users, np.bincount(level, (share * items)[held]) / merged, merged, size, part)
+
+    def holders(self, cap: float = np.inf) -> Floats:
+        """(levels,) the users who hold an item, and keep it under the cap."""
+        holds = np.minimum(np.outer(self.share, self.size), 1)
+        return np.asarray(self.users * holds @ (self.part * np.minimum(cap / self.size, 1)))
+
+    def pairs(self, cap: float = np.inf) -> float:
+        return float(self.users * self.part @ np.minimum(self.size, cap))
+
+    def companions(self, cap: float) -> float:
+        """How many other pairs the user of a typical pair keeps."""
+        kept = np.minimum(self.size, cap)
+        return float(self.part @ (kept * (kept - 1)) / max(self.part @ kept, 1e-12))

@@ -1,0 +1,177 @@
+"""The error that joint decoding will make, worked out before any sum exists.
+
+Belief propagation on a random graph leaves each slot with one measurement: its count plus a
+nearly normal error. That error's variance is the noise plus what the other slots in its cells
+leave unexplained, which in turn depends on the variance. The decoder settles at the largest fixed
+point of this loop (state evolution; Donoho, Maleki and Montanari 2009). Counts are in users.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import gammaln, ndtr
+
+from fedfreq.arrays import Floats
+from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.protocols.sketch.protocol import Sketch
+
+EXACT = 0.02  # under this variance a whole count is read without error
+
+_WHOLE = 12  # counts below this are modelled one by one
+_GROWTH = 1.2
+_SCORES = np.linspace(-6, 6, 37)
+_CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the users are asked.
+
+    noise_excess: a round's noise variance over the accounted one
+    shared:       all rounds have the same hashes, so their tables add up to one
+    pilot:        the pilot's sketch, which takes ``pilot_share`` of the users
+    """
+
+    rounds: int = 1
+    noise_excess: float = 1.0
+    shared: bool = False
+    pilot: Sketch | None = None
+    pilot_share: float = 0.0
+    pilot_excess: float = 1.0
+
+
+class Forecast:
+    """Errors of sketches that have the cap and the slots of ``sketch``."""
+
+    def __init__(self, crowd: Crowd, schedule: Schedule, sketch: Sketch) -> None:
+        self.crowd, self.schedule, self.cap = crowd, schedule, sketch.cap
+        self._asked = 1 - schedule.pilot_share
+        self._halves = 2 if sketch.values else 1
+        kept = self._asked * crowd.holders(self.cap)
+        self._items = _Law.of(kept, crowd.items, sketch.domain_size)
+        self._slots = _Law.of(kept / self._halves, crowd.items * self._halves, sketch.slots)
+
+    def noise(self, sketch: Sketch) -> float:
+        """The variance of a slot's measurement if nothing collided."""
+        rounds, excess = self.schedule.rounds, self.schedule.noise_excess
+        return rounds * excess * sketch.table_variance / sketch.rows
+
+    def variance(self, sketch: Sketch) -> float:
+        """The variance of a slot's measurement when the decoder has settled."""
+        if sketch.direct:
+            return self.noise(sketch)
+        cells, (grid, unexplained) = sketch.rows * sketch.width, self._unexplained
+        clipped = self.crowd.pairs(self.cap) * self.crowd.companions(self.cap) / (2 * sketch.width)
+        floor = max(self.noise(sketch) + clipped / cells, EXACT)
+        # A slot answers each cell with what its other cells say.
+        readings = sketch.rows * (1 if self.schedule.shared else self.schedule.rounds)
+        others = math.log(readings / max(readings - 1, 0.1))
+        variance = math.exp(grid[-1])
+        for _ in range(200):
+            before = variance
+            left = math.exp(np.interp(math.log(variance) + others, grid, unexplained))
+            variance = floor + left / cells
+            if abs(before - variance) < 1e-3 * variance:
+                break
+        return variance
+
+    def largest_error(self, sketch: Sketch, chance: float = 0.5) -> float:
+        """The error in frequency that no item passes, with the given chance."""
+        law, variance = self._items, self._halves * max(self.variance(sketch), EXACT)
+        error = np.abs(law.errors(variance) / self._asked - self._lost[:, None])
+        # The floor smooths over the steps between the scores.
+        spread = np.sqrt(self._further_variance(sketch) + 0.02 * variance)[:, None]
+        # Nothing tells apart two slots that have the same cells and signs.
+        twins = 0.0 if sketch.direct else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
+        low, high = 1e-3, float((error + 8 * spread).max() + law.count.max())
+        for _ in range(16):
+            bound = math.sqrt(low * high)
+            passes = (ndtr((error - bound) / spread) + ndtr((-error - bound) / spread)) @ _CHANCES
+            passes += twins * (law.count > 2 * bound)
+            holds = law.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)) > math.log(chance)
+            low, high = (low, bound) if holds else (bound, high)
+        return min(high / self.crowd.users, 1.0)
+
+    def lost_to_cap(self) -> float:
+        """The most that the cap takes from any frequency."""
+        lost = self.crowd.holders() - self.crowd.holders(self.cap)
+        return float(lost.max(initial=0)) / self.crowd.users
+
+    @cached_property
+    def _lost(self) -> Floats:
+        """(counts,) the holders that an item of each count has lost to the cap."""
+        kept = self.crowd.holders(self.cap)
+        lost = np.append(0, self.crowd.holders() - kept)
+        return np.asarray(np.interp(self._items.count / self._asked, np.append(0, kept), lost))
+
+    def _further_variance(self, sketch: Sketch) -> Floats:
+        """(counts,) from the noise in the number of users, the pilot's users, and the clip."""
+        crowd, schedule, pilot = self.crowd, self.schedule, self.schedule.pilot
+        count = self._items.count / self._asked
+        frequency = np.minimum(count / crowd.users, 1)
+        users_variance = schedule.rounds * schedule.noise_excess * sketch.users_variance
+        # The others speak for the pilot's users, unless its sum is of the same thing as theirs.
+        unseen = count * np.maximum(1 - frequency, 0.05) * schedule.pilot_share / self._asked
+        if pilot and pilot.cap == self.cap:
+            users_variance += schedule.pilot_excess * pilot.users_variance
+            cell = schedule.pilot_excess * pilot.table_variance
+            if not pilot.direct:
+                cell += schedule.pilot_share * crowd.pairs(self.cap) / pilot.width
+            reading = self._halves * cell / pilot.rows
+            unseen = unseen * reading / np.maximum(unseen + reading, 1e-9)
+        else:
+            users_variance /= self._asked**2
+        variance = unseen + frequency**2 * users_variance
+        if not sketch.direct and (clip := crowd.companions(self.cap) / (2 * sketch.width)):
+            # The decoder undoes the clip's average bias. An item's own may be half as much again.
+            variance += (count * clip / 2) ** 2
+        return np.asarray(variance)
+
+    @cached_property
+    def _unexplained(self) -> tuple[Floats, Floats]:
+        """Logarithms of rising variances, and of the slots' summed squared errors under each."""
+        law, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
+        top = math.log(max(law.items @ law.count**2, 1) + 1)
+        grid = np.linspace(math.log(EXACT), top, 30)
+        left = []
+        for variance in np.exp(grid):
+            whole = law.items @ law.errors(variance) ** 2 @ _CHANCES
+            # How a count scatters over the rounds is a further unknown in each table.
+            scatter = law.items @ (law.count * variance / (law.count + variance))
+            left.append(whole / tables + scatter * (1 - 1 / tables))
+        return grid, np.log(np.maximum(left, 1e-12))
+
+
+@dataclass(frozen=True, eq=False)
+class _Law:
+    """(counts,) the counts that occur, how many items have each, and its blur in the prior."""
+
+    count: Floats
+    items: Floats
+    blur: Floats
+
+    @classmethod
+    def of(cls, expected: Floats, items: Floats, domain_size: int) -> "_Law":
+        """From (levels,) expected counts, about which real ones scatter as Poisson numbers."""
+        whole, small = np.arange(4.0 * _WHOLE), expected < _WHOLE
+        rate = np.maximum(expected[small, None], 1e-12)
+        poisson = items[small] @ np.exp(whole * np.log(rate) - rate - gammaln(whole + 1))
+        poisson[0] = max(domain_size - poisson[1:].sum() - items[~small].sum(), 1e-3)
+        count, items = np.append(whole, expected[~small]), np.append(poisson, items[~small])
+        steps = np.log(np.maximum(count / _WHOLE, 1)) / math.log(_GROWTH)
+        level = np.rint(np.minimum(count, _WHOLE) + steps).astype(np.int64)
+        merged = np.bincount(level, items)
+        used = merged > 1e-4
+        count = np.bincount(level, items * count)[used] / merged[used]
+        return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (0.11 * count) ** 2))
+
+    def errors(self, variance: float) -> Floats:
+        """(counts, scores) the posterior mean's error, when the measurement's is that score."""
+        measured = self.count[:, None] + math.sqrt(variance) * _SCORES
+        gap, total = measured[..., None] - self.count, variance + self.blur
+        log = np.log(self.items / np.sqrt(total)) - gap**2 / (2 * total)
+        weight = np.exp(np.maximum(log - log.max(axis=-1, keepdims=True), -50))
+        pull = (weight * gap) @ (variance / total) / weight.sum(axis=-1)
+        return np.asarray(measured - pull - self.count[:, None])

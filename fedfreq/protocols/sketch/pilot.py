@@ -1,0 +1,163 @@
+"""Reads a crowd from the pilot's sum. Sizing needs no item's name, so nothing is decoded.
+
+Frequent items stand out as large cells. The others show only in how the remaining cells are
+spread, so many possible tails are weighed by how well each explains that spread. Where noise
+hides the difference, hard tails stay plausible, and a cautious reader takes one of those.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from fedfreq.arrays import Floats
+from fedfreq.protocols.base import PILOT_SHARE, RoundSum
+from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.sketch.tallies import SIZE_TOPS, Tallies
+
+_TAILS = 3000
+_LEVELS = 60
+_CLEAR = 5.0  # standard deviations from which a cell holds a frequent item
+_MISFIT = 0.3  # how far a size bin may lie from a log-normal law, relatively
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """Crowds that differ in their tails.
+
+    items:  (crowds, levels) the ``Crowd.items`` of each, at the levels ``share``
+    weight: (crowds,) how likely each is
+    """
+
+    users: float
+    share: Floats
+    items: Floats
+    weight: Floats
+    size: Floats
+    part: Floats
+
+    def crowd(self, error: float, caution: float) -> Crowd:
+        """The crowd that is harder than the share ``caution`` of the likely ones.
+
+        Hardness is that of the instance rule, for an ``error`` in the share of all pairs.
+        """
+        order = np.argsort(self.items @ np.minimum(self.share, error) ** 2)
+        chosen = order[np.searchsorted(self.weight[order].cumsum(), caution)]
+        return Crowd.of(self.users, self.share, self.items[chosen], self.size, self.part)
+
+
+def read(pilot: RoundSum[Sketch]) -> Reading:
+    sketch, tallies = pilot.protocol, Tallies.of([pilot])
+    users = max(tallies.users, tallies.users_sd)
+    size, part = _sizes(tallies, sketch.domain_size)
+    pairs = max(users * float(part @ np.minimum(size, sketch.cap)), 1)
+    table = sketch.table(pilot.total).astype(float)
+    noise = sketch.table_variance * pilot.noise_excess
+    if sketch.direct:
+        count, items, weight = _direct(table[0], noise, pairs)
+    else:
+        count, items, weight = _hashed(table, noise, pairs, sketch.slots)
+    halves = 2 if sketch.values else 1  # an item is taken to split evenly between its two slots
+    share = np.minimum(halves * count / pairs, 1)
+    return Reading(users / PILOT_SHARE, share, items / halves, weight, size, part)
+
+
+def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
+    """(bins,) typical sizes, and the part of the users in each bin.
+
+    Bins that the noise hides are filled in from the log-normal laws that fit the others. Half of
+    the prior is on every user holding one item.
+    """
+    if tallies.sizes is None:
+        return np.ones(1), np.ones(1)
+    bins = min(int(np.searchsorted(SIZE_TOPS, domain_size)) + 1, len(SIZE_TOPS))
+    tops, seen = np.minimum(SIZE_TOPS[:bins], domain_size), tallies.sizes[:bins]
+    size = np.sqrt(tops * np.append(1, tops[:-1] + 1))
+    if not tallies.sizes_sd:
+        return size, seen / tallies.users
+    centre, spread, active = (
+        grid.reshape(-1, 1)
+        for grid in np.meshgrid(
+            np.linspace(-2, 6.5, 52), np.geomspace(0.1, 1.6, 10), np.geomspace(0.1, 1.4, 9)
+        )
+    )
+    below = ndtr((np.log(tops[:-1] + 0.5) - centre) / spread)
+    laws = np.vstack((np.diff(below, prepend=0, append=1), np.eye(1, bins)))
+    prior = np.append(np.exp(-np.maximum(centre, 0) / 2 - 3 * np.abs(np.log(active))), 0)
+    prior[-1] = prior.sum()
+    users = max(tallies.users, tallies.users_sd)
+    expected = laws * np.append(users * active, users)[:, None]
+    misfit = expected + (_MISFIT * expected) ** 2
+    variance = misfit + tallies.sizes_sd**2
+    # Student's law with four degrees of freedom lets a single bin depart from the curve.
+    log = -np.sum(2.5 * np.log1p((seen - expected) ** 2 / (4 * variance)) + np.log(variance) / 2, 1)
+    smooth = _normalised(log + np.log(prior)) @ (expected + misfit / variance * (seen - expected))
+    found = np.where(seen > 4 * tallies.sizes_sd, seen, np.maximum(smooth, 0))
+    return size, found / max(users, found.sum())
+
+
+def _direct(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
+    """Cells are counts. The faint ones are scaled to share the pairs that the clear ones leave."""
+    count = np.maximum(cells, 0.5)
+    faint = cells < 3 * math.sqrt(noise) + 1
+    if faint.any():
+        count[faint] *= min(max(pairs - count[~faint].sum(), 1) / count[faint].sum(), 1)
+    return count, np.ones((1, len(count))), np.ones(1)
+
+
+def _hashed(table: Floats, noise: float, pairs: float, slots: int) -> tuple[Floats, Floats, Floats]:
+    """(levels,) counts, (crowds, levels) slots at each, and (crowds,) weights."""
+    rows, width = table.shape
+    cells = np.abs(table.ravel())
+    deviation = max(float(np.median(cells)) / 0.6745, math.sqrt(noise), 1.0)
+    rest, head = cells[cells <= _CLEAR * deviation], cells[cells > _CLEAR * deviation]
+    # Frequent slots that fall in one cell look like one.
+    heads = -width * math.log1p(-len(head) / len(cells))
+    each = heads / max(len(head), 1)
+    left = max(pairs - each * head.sum(), 0.02 * pairs)
+    rate = np.geomspace(min(left / slots, deviation) / 10, _CLEAR * deviation, _LEVELS)
+    tails = _tails(rate, left, max(slots - heads, 1))
+
+    # A cell is a compound Poisson number, so its characteristic function has a closed form.
+    angle = np.minimum(np.array([0.3, 0.6, 1.0, 1.5, 2.2]) / deviation, math.pi)
+    fading, turning = np.outer(rate, 1 - np.cos(angle)), np.outer(rate, np.sin(angle))
+    exponent = tails @ (np.exp(-fading) * np.cos(turning) - 1) / width
+    expected = np.exp(exponent - noise * (1 - np.cos(angle)))
+    waves = np.cos(np.outer(angle, rest))
+    gap = expected - waves.mean(axis=1)
+    # Rows repeat the same users, so they count as one. The ridge allows for a rough model.
+    covariance = np.cov(waves) / (len(rest) / rows)
+    covariance += np.diag(0.1 * np.diag(covariance) + 1 / len(rest) ** 2)
+    weight = _normalised(-np.sum(gap * np.linalg.solve(covariance, gap.T).T, axis=1) / 2)
+
+    level, members = np.unique(np.rint(10 * np.log(head)), return_counts=True)
+    items = np.hstack((tails, np.broadcast_to(each * members, (len(tails), len(level)))))
+    return np.append(rate, np.exp(level / 10)), items, weight
+
+
+def _tails(rate: Floats, pairs: float, slots: float) -> Floats:
+    """(tails, levels) slots at each rate: power laws that end anywhere, some with a plateau."""
+    draw = np.random.default_rng(0).random((6, _TAILS, 1))
+    log, ends = np.log(rate), np.log(rate[[0, -1]])
+    top = ends[1] - draw[0] ** 2 * np.ptp(ends) * 0.8
+    # The pairs at each level, for Zipf exponents from 1/2 up.
+    power = np.exp((2 * draw[1] - 1) * (log - top)) * (log <= top)
+    plateau = np.exp(-((log - ends[0] - draw[2] * np.ptp(ends)) ** 2) / 0.2)
+    mix = np.clip(3 * draw[3] - 1.5, 0, 1)
+    # Users may hold items outside the domain, and the number of pairs is noisy.
+    total = pairs * np.where(draw[4] < 0.2, draw[5], 0.85 + 0.3 * draw[5])
+    mass = (1 - mix) * power / power.sum(1)[:, None] + mix * plateau / plateau.sum(1)[:, None]
+    items = total * mass / rate
+    # The domain has room for only so many: drop the rarest, and give their pairs to the others.
+    for _ in range(3):
+        room = slots - (items[:, ::-1].cumsum(axis=1)[:, ::-1] - items)
+        items = np.clip(room, 0, items)
+        items *= total / (items @ rate)[:, None]
+    return np.asarray(items)
+
+
+def _normalised(log: Floats) -> Floats:
+    weight = np.exp(log - log.max())
+    return np.asarray(weight / weight.sum())
