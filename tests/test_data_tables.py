@@ -93,6 +93,7 @@ def test_numbers_mean_no_header(read, form):
         {name: np.array(column) for name, column in FRAME.items()},
         pa.table(FRAME),
         pa.table(FRAME | {"user": [b"ann", b"ann", b"bo"]}),
+        pa.table(FRAME | {"item": pa.array(FRAME["item"], pa.string_view()).dictionary_encode()}),
         pd.DataFrame(FRAME),
         pd.DataFrame(FRAME).astype("category"),
         pd.DataFrame(FRAME).astype(object),

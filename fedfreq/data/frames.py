@@ -47,7 +47,11 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
         raise InputError("the columns differ in length")
     for part, column in chosen.items():
         if pa.types.is_dictionary(column.type):
-            column = chosen[part] = column.cast(column.type.value_type)
+            kind_of_cell = column.type.value_type
+            if pa.types.is_string_view(kind_of_cell):  # From polars; Arrow cannot decode these.
+                kind_of_cell = pa.large_string()
+                column = column.cast(pa.dictionary(column.type.index_type, kind_of_cell))
+            column = chosen[part] = column.cast(kind_of_cell)
         if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
             chosen[part] = _column(column.to_pylist())
     names = {part: header[at] for part, at in found.items()}
