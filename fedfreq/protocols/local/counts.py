@@ -1,5 +1,6 @@
 """What every local protocol's sum comes down to: three counts a key, and their expectations."""
 
+import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -80,6 +81,11 @@ def chosen_variant(setting: Setting, name: str, *known: str) -> str:
         mend = f"use {', '.join(known)} or auto" if known else "leave it out"
         raise InputError(f"--protocol {name} has no --variant {variant}: {mend}")
     return variant
+
+
+def lie_odds(epsilon: float) -> float:
+    """e^-epsilon, which is 0 only where epsilon is infinite."""
+    return 0.0 if math.isinf(epsilon) else math.exp(-min(epsilon, 700))
 
 
 def is_whole(number: object, low: int, high: int) -> bool:

@@ -57,19 +57,16 @@ class PCKV(KeyValueProtocol):
         if cohort:
             return Ask(past[-1].protocol, cohort)
         pilot = cls(keys, options.epsilon, "sizes", values=setting.domain.has_values)
-
-        def padded(cap: int) -> Self:
-            lossless = setting.single_item or cap == keys
-            return replace(pilot, cap=cap, lossless=lossless).best(variant)
-
         if not cls.wants_pilot(setting):
-            return Ask(padded(1 if setting.single_item else min(options.max_items or 1, keys)), 0)
-        if not past:
+            cap = 1 if setting.single_item else min(options.max_items or 1, keys)
+        elif not past:
             return Ask(pilot, PILOT)
-        found = sizes.Sizes.of(past)
-        if found is None:  # nothing is known, so leave nothing out
-            return Ask(padded(keys), 0)
-        return Ask(padded(found.best_cap(lambda cap, users: padded(cap).variance(users))), 0)
+        elif found := sizes.Sizes.of(past):
+            cap = found.best_cap(lambda cap, users: pilot.padded(cap, variant).variance(users))
+        else:  # nothing is known, so leave nothing out
+            cap = keys
+        lossless = setting.single_item or cap == keys
+        return Ask(replace(pilot.padded(cap, variant), lossless=lossless), 0)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
@@ -77,10 +74,11 @@ class PCKV(KeyValueProtocol):
 
         return {**super().estimators(), "mle": pckv_mle}
 
-    def best(self, variant: str = "auto") -> Self:
-        """This protocol in the given variant; for "auto", the one of lower variance."""
-        choices = VARIANTS if variant == "auto" else (variant,)
-        return min((replace(self, variant=name) for name in choices), key=lambda p: p.variance(1))
+    def padded(self, cap: int, variant: str = "auto") -> Self:
+        """This protocol with the given cap and variant; for "auto", the one of lower variance."""
+        names = VARIANTS if variant == "auto" else (variant,)
+        choices = [replace(self, cap=cap, variant=name) for name in names]
+        return min(choices, key=lambda choice: choice.variance(1))
 
     @property
     def signs(self) -> int:
@@ -176,7 +174,7 @@ def frequency_variance(
     users: float, keys: int, epsilon: float, cap: int = 1, values: bool = True
 ) -> float:
     """The variance of the unbiased estimate of a rare key's frequency, in the better variant."""
-    return PCKV(keys, epsilon, cap=min(cap, keys), values=values).best().variance(users)
+    return PCKV(keys, epsilon, values=values).padded(min(cap, keys)).variance(users)
 
 
 def _add_unary_noise(blocks: Ints, users: int, shown: float, rng: np.random.Generator) -> None:

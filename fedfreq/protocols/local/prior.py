@@ -30,7 +30,7 @@ def frequency_cells(users: int) -> Floats:
 
 
 def mean_cells(values: bool) -> Floats:
-    inner = np.linspace(_POINT - 1, 1 - _POINT, _MEAN_CELLS + 1) if values else []
+    inner = np.linspace(_POINT - 1, 1 - _POINT, _MEAN_CELLS + 1 if values else 0)
     return np.concatenate(([-1], inner, [1]))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Ask, Cost, Estimator, RoundSum, Setting
-from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant
+from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant, lie_odds
 from fedfreq.users import Users
 
 # Shrinks a budget by more than rounding can add to it.
@@ -139,7 +139,7 @@ def frequency_variance(
 
 def lie_chance(epsilon: float) -> float:
     """1 / (1 + e^epsilon), in a form that cannot overflow."""
-    return math.exp(-epsilon) / (1 + math.exp(-epsilon))
+    return lie_odds(epsilon) / (1 + lie_odds(epsilon))
 
 
 def _sign_loss(value_epsilon: float, fake: float) -> float:

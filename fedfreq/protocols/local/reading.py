@@ -33,8 +33,9 @@ class Reading(Generic[K]):
 
     @staticmethod
     def of(sums: Sequence[RoundSum[K]]) -> "Reading[K]":
-        if not (passes := pooled(sums)):
-            raise RoundFailedError("only the pilot round ended, and it asks about no item")
+        passes = pooled(sums)
+        if not passes or not passes[0][1].gain:
+            raise RoundFailedError("none of the rounds that ended asked who holds the items")
         cohorts: dict[int, int] = {}
         for ended in sums:  # PrivKVM asks a cohort several times
             cohorts[ended.cohort] = max(cohorts.get(ended.cohort, 0), int(ended.total[0]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
+from fedfreq.protocols.local.counts import lie_odds
 from fedfreq.users import Users
 
 # Past the last bin that stands out, each is expected to hold this share of the one before: a tail
@@ -32,7 +33,7 @@ def encode(users: Users, keys: int, epsilon: float, rng: np.random.Generator) ->
 
 
 def _noise_chance(bins: int, epsilon: float) -> float:
-    odds = math.exp(-epsilon)
+    odds = lie_odds(epsilon)
     return bins * odds / (1 + (bins - 1) * odds)
 
 
@@ -93,7 +94,8 @@ class Sizes:
         chance = np.geomspace(1e-15, 0.999, 200)[:, None]
         holders = self.shares[1:] * -np.expm1(np.log1p(-chance) * size**power)
         kept = holders @ np.minimum(cap / size, 1)
-        return np.minimum(frequency * np.interp(frequency, kept, holders.sum(axis=1) / kept), 1)
+        factor: Floats = np.interp(frequency, kept, holders.sum(axis=1) / kept)
+        return (frequency * factor).clip(0, 1)
 
     def left_out(self, cap: int) -> float:
         """The share of all pairs that the cap drops."""

@@ -1,0 +1,95 @@
+"""PrivKV beside other libraries' randomised response: ``python -m benchmarks.privkv_speed``.
+
+Each side randomises, sums and estimates for the same million users, who hold one of 100 keys. The
+peers need an older xxhash, so uv gives them an environment of their own, which it caches.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fedfreq.domain import Domain
+from fedfreq.options import Options
+from fedfreq.protocols.base import RoundSum, Setting
+from fedfreq.protocols.local.privkv import PrivKV
+from fedfreq.randomness import generator
+from fedfreq.users import Users
+
+USERS, KEYS, EPSILON, REPEATS = 1_000_000, 100, 1.0, 3
+# pure-ldp imports the last two without declaring them.
+PEERS = ("multi-freq-ldpy==0.2.5", "pure-ldp==1.2.0", "xxhash<4", "scikit-learn", "statsmodels")
+PEER_PROGRAM = """
+import json, sys, time
+import numpy
+from multi_freq_ldpy.pure_frequency_oracles.GRR import GRR_Aggregator_MI, GRR_Client
+from pure_ldp.frequency_oracles.direct_encoding import DEClient, DEServer
+
+path, (keys, epsilon, repeats) = sys.argv[1], json.loads(sys.argv[2])
+items = numpy.load(path).tolist()
+
+def multi_freq_ldpy():
+    return GRR_Aggregator_MI([GRR_Client(item, keys, epsilon) for item in items], keys, epsilon)
+
+def pure_ldp():
+    client, server = DEClient(epsilon, keys, int), DEServer(epsilon, keys, int)
+    server.aggregate_all([client.privatise(item) for item in items])
+    return server.estimate_all(range(keys), suppress_warnings=True)
+
+def seconds(work):
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+print(min(seconds(work) for work in (multi_freq_ldpy, pure_ldp) for _ in range(repeats)))
+"""
+
+
+def our_seconds(users: Users, estimator: str) -> float:
+    domain = Domain.of(range(KEYS), (-1, 1))
+    began = time.process_time()
+    ask = PrivKV.next_round(Setting(Options(epsilon=EPSILON), domain), [])
+    assert ask is not None
+    rng = generator()
+    total = np.sum([ask.protocol.encode(batch, domain, rng) for batch in users.batches()], axis=0)
+    PrivKV.estimators()[estimator]([RoundSum(ask.protocol, 0, total)], domain)
+    return time.process_time() - began
+
+
+def peer_seconds(users: Users) -> float:
+    """The best time of the faster peer, so that compiling does not count against it."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "items.npy"), users.item)
+        command = [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project"]
+        command += ["--python", sys.executable, *(f"--with={name}" for name in PEERS)]
+        command += ["python", "-c", PEER_PROGRAM, str(path), json.dumps([KEYS, EPSILON, REPEATS])]
+        return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def measure() -> list[tuple[str, float, float, str]]:
+    """Rows of (work, ours, peer, unit)."""
+    rng = np.random.default_rng(0)
+    users = Users.one_item_each(rng.integers(KEYS, size=USERS), rng.uniform(-1, 1, USERS))
+    peer = USERS / peer_seconds(users)
+    return [
+        (
+            f"PrivKV with {estimator}, {USERS:,} users",
+            USERS / min(our_seconds(users, estimator) for _ in range(REPEATS)),
+            peer,
+            "users/s",
+        )
+        for estimator in ("bayes", "mle")
+    ]
+
+
+def main() -> None:
+    for work, ours, peer, unit in measure():
+        print(f"{work}: {ours:,.0f} {unit}; fastest peer {peer:,.0f}; {ours / peer:.1f} times")
+
+
+if __name__ == "__main__":
+    main()
