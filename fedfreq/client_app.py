@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -56,7 +56,9 @@ def _handler(
 
     def handle(message: Message, context: Context) -> Message:
         action = message.metadata.message_type.removeprefix("query.")
-        state: dict[str, Any] = dict(context.state.get(action, {}).items())
+        if action not in context.state:
+            context.state[action] = ConfigRecord()
+        state = cast(State, context.state[action])
         try:
             request = unwrap(message)
             site = _site(context, source, request, state)
@@ -75,8 +77,6 @@ def _handler(
             # Flower would send the exception's text to the server, and it may quote the data.
             logging.getLogger("flwr").exception("fedfreq could not answer")
             return Message(Error(REFUSED, _UNEXPLAINED), reply_to=message)
-        finally:
-            context.state[action] = ConfigRecord(state)
 
     return handle
 
