@@ -1,5 +1,6 @@
 """The `fedfreq` command. Commands import their work when called, which keeps `--help` quick."""
 
+import io
 import signal
 import sys
 
@@ -21,6 +22,8 @@ for command in (query.run, query.decode, node.check, node.ledger):
 def main() -> None:
     """Exit 2 for bad input, 1 for a run that failed and 130 when interrupted, with one line."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an item in any script, on any terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], "fedfreq", standalone_mode=False))
     except click.ClickException as error:
