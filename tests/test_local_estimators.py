@@ -312,10 +312,15 @@ def test_a_given_cap_says_that_its_cost_is_unknown(users):
 
 
 @pytest.mark.parametrize("estimator", ["bayes", "mle", "em"])
-@pytest.mark.parametrize("epsilon", [1, 4])
+@pytest.mark.parametrize("epsilon", [1, 4, 8, math.inf])
 def test_too_few_reports_are_called_useless(estimator, epsilon):
     frequency = 0.02 / np.sqrt(np.arange(1, 2001))
     sums = privkv_sums(frequency, frequency, 36_000, generator(12), epsilon=epsilon)
     (warning,) = read(sums, estimator).warnings
     for words in ("say almost nothing", "18 reports", "--protocol sketch", "--protocol pckv"):
         assert words in warning
+
+
+@pytest.mark.parametrize("frequency", [np.full(100, 0.5), np.append(0.5, np.zeros(99))])
+def test_alike_keys_or_one_clear_key_are_not_called_useless(frequency):
+    assert not read(privkv_sums(frequency, frequency, 100_000, generator(13))).warnings

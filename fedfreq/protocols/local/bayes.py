@@ -1,4 +1,8 @@
-"""The default estimator: each key's posterior, under a prior learnt from all the keys."""
+"""The default estimator: each key's posterior, under a prior learnt from all the keys.
+
+It reads any local protocol through its ``Counts``. The likelihood is the exact one, with fakes of
+known mean, so both frequency and mean converge to the truth as users grow.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -17,6 +17,7 @@ from fedfreq.protocols.local.sizes import Sizes
 _NOTABLE = 0.05
 # With this much noise in a frequency, its 95% interval is as wide as all of 0 to 1.
 _HOPELESS_SD = 0.25
+_MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a cap of a few items
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +72,17 @@ class Reading(Generic[K]):
 
     def _noise_warning(self) -> list[str]:
         protocol, counts = self.passes[0]
-        if _says_something(counts):
+        noiseless = isinstance(protocol, PCKV) and math.isinf(protocol.epsilon)
+        if noiseless or _says_something(counts):
             return []
         better = "--protocol sketch would do better"
         if isinstance(protocol, PCKV):
             return [f"These results say almost nothing: the noise hides every item; {better}."]
-        reports = f"about {counts.trials.mean():,.0f} reports an item"
-        if protocol.domain_size > 20:
+        each = counts.trials.mean()
+        reports = (
+            f"about {each:,.0f} reports an item" if each >= 1.5 else "a report or none an item"
+        )
+        if protocol.domain_size > _MANY_KEYS:
             better += ", and so would --protocol pckv if each user holds few of the items"
         return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
 
@@ -99,13 +104,16 @@ class Reading(Generic[K]):
 
 
 def _says_something(counts: Counts) -> bool:
-    """Whether the noise is moderate, and some key was shown more often than noise would show it."""
-    trials, base = counts.trials, counts.base
-    if base * (1 - base) >= trials.mean() * (counts.gain * _HOPELESS_SD) ** 2:
+    """Whether the average frequency stands out from one key's noise, or some key from the rest."""
+    trials = counts.trials
+    if not (shown := counts.present.sum() / max(trials.sum(), 1)):
         return False
-    if not base:
-        return bool(counts.present.any())
-    # Chernoff's bound on each key's tail, against a 5% chance that noise lifts any of them.
-    share = ratio(counts.present, trials).clip(base, 1 - 1e-12)
-    divergence = share * np.log(share / base) + (1 - share) * np.log((1 - share) / (1 - base))
-    return bool((trials * divergence).max() > math.log(20 * len(trials)))
+    error = math.sqrt(shown * (1 - shown) / trials.mean()) / counts.gain
+    if error >= _HOPELESS_SD:
+        return False
+    if (shown - counts.base) / counts.gain > 2 * error:
+        return True
+    # Chernoff's bound on each key's tail, against a 1% chance that noise lifts any of them.
+    share = ratio(counts.present, trials).clip(shown, 1 - 1e-12)
+    divergence = share * np.log(share / shown) + (1 - share) * np.log((1 - share) / (1 - shown))
+    return bool((trials * divergence).max() > math.log(100 * len(trials)))
