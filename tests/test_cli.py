@@ -93,11 +93,12 @@ def test_a_run_that_gives_something_up_says_so_first(fedfreq, tmp_path, option, 
     assert info["epsilon"] == (epsilon and pytest.approx(epsilon, rel=1e-3))
 
 
-def test_a_cap_that_drops_much_is_announced_above_the_results():
+@pytest.mark.parametrize("protocol", ["sketch", "pckv"])
+def test_a_cap_that_drops_much_is_announced_above_the_results(protocol):
     rows = {"user": [user for user in range(3000) for _ in range(4)], "item": list("abcd") * 3000}
-    shown = str(run(rows, max_items=1, nodes=3))
+    shown = str(run(rows, protocol=protocol, max_items=1, nodes=3))
     assert 0 < shown.index("left out 75% of the pairs") < shown.index("95% interval")
-    assert "left out" not in str(run(rows, max_items=4, nodes=3))
+    assert "left out" not in str(run(rows, protocol=protocol, max_items=4, nodes=3))
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ import pytest
 from scipy import stats
 
 from fedfreq.data import builtin
+from fedfreq.data.datasets import load_dataset
 from fedfreq.data.domains import read_domain
-from fedfreq.data.population import Population, load_dataset
+from fedfreq.data.population import Population
 from fedfreq.data.sampling import draw
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.randomness import generator
+from fedfreq.results.evaluation import Truth
 
 RATINGS = {"user": [1, 1, 1, 2, 3], "item": list("cbaab"), "value": [0, 10, 5, 10, None]}
 
@@ -23,8 +25,12 @@ def split(data, seed=0, **options):
     return Population.split(load(data, **options), options.get("nodes"), generator(seed))
 
 
+def truth_at(population, nodes, cap=None):
+    return Truth.of([population.users_of(nodes)], len(population.domain), cap)
+
+
 def everyone(population):
-    return population.truth(np.arange(population.nodes))
+    return truth_at(population, np.arange(population.nodes))
 
 
 def test_names():
@@ -82,11 +88,11 @@ def test_truth_and_the_cap():
     truth = everyone(population)
     assert (truth.users, truth.mean.tolist()) == (3, [0.5, 1, -1])
     assert truth.frequency == pytest.approx([2 / 3, 1 / 3, 1 / 3])
-    assert population.pairs_over(1, np.arange(5)) == 0.5
+    assert truth_at(population, np.arange(5), 1).pairs_left_out == 0.5
     empty = np.flatnonzero(population.node_sizes == 0)
-    assert (len(empty), population.pairs_over(1, empty)) == (2, 0)
-    assert np.isnan(population.truth(empty).mean).all()
-    assert population.truth(empty[:0]).users == 0
+    assert (len(empty), truth_at(population, empty, 1).pairs_left_out) == (2, 0)
+    assert np.isnan(truth_at(population, empty).mean).all()
+    assert truth_at(population, empty[:0]).users == 0
 
 
 @pytest.mark.parametrize("scale", [1, 1_000_000])
@@ -95,7 +101,7 @@ def test_counted_users_are_dealt_at_random_and_none_is_lost(scale):
     population = split({"item": list("abc"), "count": count}, nodes=7)
     assert np.ptp(population.node_sizes) <= 1
     assert population.largest_node == -(-count.sum() // 7)
-    held = np.array([population.truth([node]).frequency for node in range(7)])
+    held = np.array([truth_at(population, [node]).frequency for node in range(7)])
     held = np.rint(held * population.node_sizes[:, None])
     assert held.sum(axis=0).tolist() == count.tolist()
     assert 0.001 < stats.chi2_contingency(held).pvalue < 0.999
@@ -145,7 +151,7 @@ def test_each_round_has_its_own_nodes(scale):
     population = split(data, round_column="day", nodes=53)
     assert np.bincount(population.round_of).tolist() == [10, 40, 3]
     for round_, item in enumerate([1, 2, 0]):
-        truth = population.truth(np.flatnonzero(population.round_of == round_))
+        truth = truth_at(population, np.flatnonzero(population.round_of == round_))
         assert (truth.users, truth.frequency[item]) == (data["count"][item], 1)
 
 

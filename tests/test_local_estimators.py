@@ -302,7 +302,7 @@ def test_a_cap_that_bites_is_measured_and_allowed_for():
     assert found.facts["pairs_left_out"] == pytest.approx(lost, abs=0.1)
     assert covered(0.3, found.low[:5], found.high[:5]) == 1
     assert abs(found.frequency[:5].mean() - 0.3) < abs(published.frequency[:5].mean() - 0.3) / 2
-    assert "frequencies are too low" in published.warnings[-1]
+    assert published.facts["pairs_left_out"] == found.facts["pairs_left_out"]
 
 
 def test_a_given_cap_says_that_its_cost_is_unknown(users):

@@ -1,4 +1,4 @@
-"""A simulation's users, spread over nodes, and the truth about them."""
+"""A simulation's users, spread over nodes."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -6,30 +6,19 @@ from typing import Self
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
-from fedfreq.data.datasets import Dataset, load_dataset
+from fedfreq.arrays import Ints
+from fedfreq.data.datasets import Dataset
 from fedfreq.data.sampling import deal
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import MAX_NODES
 from fedfreq.users import Users
 
-__all__ = ["Dataset", "Part", "Population", "Truth", "load_dataset"]
-
 DEFAULT_NODES = 100
 ROUND_NODES = 3
 MAX_ROUNDS = 10_000
 MAX_ENTRIES = 100_000_000
 _SPELL_OUT = 1 << 21  # Up to this many counted users, one entry each is the faster form.
-
-
-@dataclass(frozen=True, eq=False)
-class Truth:
-    """(items,) shares of the ``users``, and scaled means: NaN if unheld, None without values."""
-
-    users: int
-    frequency: Floats
-    mean: Floats | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,27 +106,6 @@ class Population(Part):
         index = np.arange(span.start, span.stop, span.step)
         edges = np.append(0, np.cumsum(self.edges[index + 1] - self.edges[index]))
         return Part(span, self.users_of(index), edges)
-
-    def truth(self, nodes: Ints) -> Truth:
-        """What the users of ``nodes`` hold, with no cap."""
-        users, items = self.users_of(np.sort(nodes)), len(self.domain)
-        weight = None if users.count is None else users.count[users.owner]
-        holders = np.bincount(users.item, weight, items)
-        mean = None
-        if users.value is not None:
-            sums = np.bincount(users.item, users.value * (1 if weight is None else weight), items)
-            mean = np.divide(sums, holders, out=np.full(items, np.nan), where=holders > 0)
-        return Truth(users.total, holders / max(users.total, 1), mean)
-
-    def pairs_over(self, cap: int, nodes: Ints) -> float:
-        """The share of these nodes' pairs that a cap on each user's items drops."""
-        chosen = np.zeros(self.nodes, np.int64)
-        chosen[np.asarray(nodes, np.int64)] = 1
-        weight = np.repeat(chosen, np.diff(self.edges))
-        if self.users.count is not None:
-            weight *= self.users.count
-        sizes = self.users.sizes
-        return int(weight @ np.maximum(sizes - cap, 0)) / max(int(weight @ sizes), 1)
 
 
 def _shares(totals: Ints, nodes: int) -> Ints:

@@ -24,7 +24,8 @@ from fedfreq.terms import Hello, RoundTerms, SumTerms
 from fedfreq.users import Users
 
 if TYPE_CHECKING:
-    from fedfreq.data.population import Dataset, Part, Population
+    from fedfreq.data.datasets import Dataset
+    from fedfreq.data.population import Part, Population
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class World:
 
     @cached_property
     def dataset(self) -> Dataset:
-        from fedfreq.data.population import load_dataset
+        from fedfreq.data.datasets import load_dataset
 
         return load_dataset(self.data, self.given, generator(self.fate.key, "data"))
 

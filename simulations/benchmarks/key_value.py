@@ -11,13 +11,15 @@ from scipy.optimize import brentq
 
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.data import builtin
-from fedfreq.data.population import Dataset, Population, load_dataset
+from fedfreq.data.datasets import Dataset, load_dataset
+from fedfreq.data.population import Population
 from fedfreq.domain import Domain
 from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate
 from fedfreq.protocols.local.privkv import PrivKV, split
 from fedfreq.randomness import generator
+from fedfreq.results.evaluation import Truth
 from fedfreq_simulations import shortcut
 from fedfreq_strategies import account
 
@@ -61,7 +63,7 @@ class Trial:
     def __init__(self, dataset: Dataset, seed: int) -> None:
         self.dataset, self.seed = dataset, seed
         self.population = Population.split(dataset, 3, generator(seed, "nodes"))
-        truth = self.population.truth(np.arange(3))
+        truth = Truth.of([dataset.users], len(dataset.domain))
         assert truth.mean is not None
         self.frequency, self.mean = truth.frequency, truth.mean
         self.held = np.flatnonzero(truth.frequency)

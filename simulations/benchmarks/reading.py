@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from fedfreq.data.population import Population, load_dataset
+from fedfreq.data.datasets import load_dataset
+from fedfreq.data.population import Population
 from fedfreq.options import Options
 from fedfreq.randomness import generator
 

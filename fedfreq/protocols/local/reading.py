@@ -14,7 +14,6 @@ from fedfreq.protocols.local.counts import Counts, K, pooled, ratio
 from fedfreq.protocols.local.pckv import PCKV
 from fedfreq.protocols.local.sizes import Sizes
 
-_NOTABLE = 0.05
 # With this much noise in a frequency, its 95% interval is as wide as all of 0 to 1.
 _HOPELESS_SD = 0.25
 _MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a cap of a few items
@@ -67,7 +66,7 @@ class Reading(Generic[K]):
             mean_low=means[1],
             mean_high=means[2],
             facts=facts,
-            warnings=(*self._noise_warning(), *self._cap_warning(interval[0] is not None)),
+            warnings=(*self._noise_warning(), *self._cap_warning()),
         )
 
     def _noise_warning(self) -> list[str]:
@@ -86,21 +85,15 @@ class Reading(Generic[K]):
             better += ", and so would --protocol pckv if each user holds few of the items"
         return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
 
-    def _cap_warning(self, corrected: bool) -> list[str]:
-        if self.left_out is not None and self.left_out < _NOTABLE:
+    def _cap_warning(self) -> list[str]:
+        """A known share is announced with every protocol's results; an unknown one, here."""
+        if self.left_out is not None:
             return []
-        cap = f"Counting at most {self.passes[0][0].facts()['max_items']} of each user's items"
-        if self.left_out is None:
-            return [
-                f"{cap} makes frequencies and their intervals too low if users hold more. "
-                "Without --max-items, a pilot measures that."
-            ]
-        effect = (
-            "are scaled up by an average that may not suit every item"
-            if corrected
-            else "are too low"
-        )
-        return [f"{cap} left out about {self.left_out:.0%} of the pairs, so frequencies {effect}."]
+        return [
+            f"Counting at most {self.passes[0][0].facts()['max_items']} of each user's items "
+            "makes frequencies and their intervals too low if users hold more. "
+            "Without --max-items, a pilot measures that."
+        ]
 
 
 def _says_something(counts: Counts) -> bool:
