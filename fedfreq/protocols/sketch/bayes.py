@@ -11,7 +11,7 @@ from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import Estimate, RoundSum
-from fedfreq.protocols.sketch.capping import clip_gain, uncapped
+from fedfreq.protocols.sketch.capping import clip_gain, uncapped, unclipped
 from fedfreq.protocols.sketch.counts import Counts
 from fedfreq.protocols.sketch.means import means
 from fedfreq.protocols.sketch.prior import Z95, Evidence, Prior
@@ -37,14 +37,16 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
         values = means(slots, items)
 
     seen = _sharpened(Tallies.of(read), read)
-    counts = _with_clip_error(Counts.of(items), seen, read[-1].protocol)
+    counts = Counts.of(items)
+    if not (last := read[-1].protocol).direct:
+        counts = unclipped(counts, seen, last.rows, last.width)
     users = seen.users
     if len(read) < len(asked):  # a pilot with another cap: the others speak for its users
         users = max(tallies.users, users)
         counts = counts.sampled(1 - seen.users / users).scaled(users / seen.users)
     counts = uncapped(counts, tallies)
 
-    shares = counts.scaled(1 / users)
+    shares = counts.whole().scaled(1 / users)
     doubt = Z95 * seen.users_sd
     shares = shares.widened(
         shares.value * doubt / (seen.users + doubt),
@@ -99,32 +101,24 @@ def _table(group: Sums, domain: Domain, order: Ints, overall: Tallies) -> Table:
 
 
 def _first_guess(tallies: Tallies, slots: int) -> Prior:
+    """A prior whose mean is what the tallies say of the number of pairs in the tables."""
     users = max(tallies.users, tallies.users_sd)
     if tallies.sizes is None:
-        pairs = users - max(tallies.outside - 2 * tallies.flags_sd, 0)
-    elif tallies.sizes_sd and not tallies.pairs():
-        pairs = users * tallies.cap
+        pairs = users - (tallies.outside if tallies.outside > 2 * tallies.flags_sd else 0)
+        doubt = 2 * math.hypot(tallies.users_sd, tallies.flags_sd)
+    elif pairs := tallies.pairs(tallies.cap):
+        rough = 0.1 * pairs * (tallies.cap > 4)  # larger sizes share their bins
+        doubt = rough + 4 * tallies.cap * tallies.sizes_sd
     else:
-        pairs = tallies.pairs(tallies.cap)
-    return Prior.over_counts(max(pairs, 1) / slots, 1.2 * users + 4 * tallies.users_sd)
+        pairs = doubt = users * tallies.cap if tallies.sizes_sd else 0.0
+    most = 1.2 * users + 4 * tallies.users_sd
+    return Prior.over_counts(max(pairs, 0.1) / slots, most, doubt / slots)
 
 
 def _items(slots: Evidence, tallies: Tallies) -> Evidence:
     """The evidence on each item's two slots together."""
     measured, variance = (x[::2] + x[1::2] for x in (slots.measured, slots.variance))
-    evidence = Evidence(measured, variance, _first_guess(tallies, len(measured)))
-    evidence.learn(50)
-    return evidence
-
-
-def _with_clip_error(counts: Counts, tallies: Tallies, protocol: Sketch) -> Counts:
-    """The clip's gain is an average. An item's own depends on its holders and its cell-mates."""
-    gain = 1.0 if protocol.direct else clip_gain(tallies, protocol.width)
-    if gain == 1:
-        return counts
-    mates = np.sum((counts.value / tallies.users) ** 2) / (2 * protocol.rows * protocol.width)
-    error = counts.value * math.hypot(1 - gain, Z95 * math.sqrt(mates))
-    return counts.widened(error, error)
+    return Evidence(measured, variance, _first_guess(tallies, len(measured))).learned(50)
 
 
 def _sharpened(tallies: Tallies, sums: Sums) -> Tallies:

@@ -5,6 +5,7 @@ from scipy.special import i0e, i1e
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.sketch.counts import Counts
+from fedfreq.protocols.sketch.prior import Z95
 from fedfreq.protocols.sketch.tallies import _SIZE_BOTTOMS, SIZE_TOPS, Tallies
 
 _SIZES = np.sqrt(_SIZE_BOTTOMS * SIZE_TOPS)
@@ -13,19 +14,28 @@ _LEAST_LOSS, _MOST_LOSS = 0.5, 1.5
 
 
 def clip_gain(tallies: Tallies, width: int) -> float:
-    """The share of a count that a cell shows, when users clip their own cells to [-1, 1].
+    """The share of the average count that a cell shows, when users clip their own cells."""
+    if tallies.sizes is None or tallies.cap == 1 or not tallies.pairs():
+        return 1.0
+    pairs = tallies.believed_sizes() * np.minimum(_SIZES, tallies.cap)
+    return float(np.average(_gains(tallies.cap, width), weights=pairs))
 
-    A user's k - 1 other items add to the cell a Skellam number S of variance (k - 1) / width,
-    and the mean of sign(1 + S) is P(S = 0) + P(S = 1).
+
+def unclipped(counts: Counts, tallies: Tallies, rows: int, width: int) -> Counts:
+    """Mend counts that were read with the average gain, and allow for what that cannot know.
+
+    The holders of a frequent item have fewer items than the holders of a rare one, so they lose
+    less. An item also loses more in a cell that it shares with another frequent item.
     """
-    if tallies.sizes is None or tallies.cap == 1:
-        return 1.0
-    kept = np.minimum(_SIZES, tallies.cap)
-    pairs = tallies.believed_sizes() * kept
-    if not pairs.any():
-        return 1.0
-    others = (kept - 1) / width
-    return float(np.average(i0e(others) + i1e(others), weights=pairs))
+    gain = clip_gain(tallies, width)
+    if gain == 1 or not counts.value.any():
+        return counts
+    kept = _holders(counts.value, tallies) * _keeps(tallies.cap)
+    value = np.interp(counts.value, kept @ _gains(tallies.cap, width) / gain, kept.sum(axis=1))
+    value = np.where(counts.value < kept[-1].sum(), value, np.minimum(counts.value, tallies.users))
+    mates = np.sum((value / tallies.users) ** 2) / (2 * rows * width)
+    error = value * np.hypot(1 - gain, Z95 * np.sqrt(mates))
+    return Counts(value, counts.below, counts.above).widened(error, error)
 
 
 def uncapped(counts: Counts, tallies: Tallies) -> Counts:
@@ -41,21 +51,33 @@ def uncapped(counts: Counts, tallies: Tallies) -> Counts:
     left_out = tallies.pairs_left_out()
     if left_out and counts.value.any():
         rate = _smoothed(counts)
-        kept, lost = _loss_curve(rate, tallies)
+        holders, keeps = _holders(rate, tallies), _keeps(tallies.cap)
+        kept, lost = holders @ keeps, holders @ (1 - keeps)
 
         def loss(count: Floats) -> Floats:
             return np.asarray(np.interp(count, kept, lost))
 
-        trust = np.sqrt(left_out)
+        lean = np.sqrt(left_out)
+        trust = lean + (1 - lean) * 4 * _rarity(rate) ** 3  # 1 on average over the pairs
         added = trust * loss(rate)
         chance = Counts(rate, counts.below, counts.above).sampled(1.0)
         fewest, most = np.maximum(rate - chance.below, 0), rate + chance.above
-        # Each end of the loss has two errors: that of the kept count, and that of the model.
-        below = np.hypot(
-            counts.below + added - trust * loss(fewest), added * (1 - _LEAST_LOSS * trust)
+        # An end has three errors: that of the kept count, that of the model, and chance.
+        below = [
+            counts.below + added - trust * loss(fewest),
+            added * (1 - _LEAST_LOSS * lean),
+            Z95 * np.sqrt(added),
+        ]
+        above = [
+            counts.above + np.maximum(trust, 1) * (loss(most) - loss(rate)),
+            _MOST_LOSS * np.maximum(added, loss(rate)) - added,
+            Z95 * np.sqrt(_MOST_LOSS * loss(most)),
+        ]
+        counts = Counts(
+            counts.value + added,
+            np.minimum(np.linalg.norm(below, axis=0), added + counts.below),
+            np.linalg.norm(above, axis=0),
         )
-        above = np.hypot(counts.above + loss(most) - loss(rate), added * (_MOST_LOSS / trust - 1))
-        counts = Counts(counts.value + added, np.minimum(below, added + counts.below), above)
     return Counts(counts.value, counts.below, counts.above + _users_of_unknown_size(tallies))
 
 
@@ -67,6 +89,13 @@ def _users_of_unknown_size(tallies: Tallies) -> float:
     bins = np.flatnonzero(believed)[-1] + 1
     doubt = np.sqrt(tallies.users_sd**2 + tallies.flags_sd**2 + bins * tallies.sizes_sd**2)
     return max(float(tallies.users - tallies.outside - believed.sum() - 3 * doubt), 0.0)
+
+
+def _rarity(rate: Floats) -> Floats:
+    """(items,) the share of the pairs that belong to more frequent items; ties count half."""
+    level = np.unique(-rate, return_inverse=True)[1]
+    pairs = np.bincount(level, rate)
+    return np.asarray((pairs.cumsum() - pairs / 2)[level] / pairs.sum())
 
 
 def _smoothed(counts: Counts) -> Floats:
@@ -81,14 +110,28 @@ def _smoothed(counts: Counts) -> Floats:
     )
 
 
-def _loss_curve(rate: Floats, tallies: Tallies) -> tuple[Floats, Floats]:
-    """Rising counts after the cap, and the holders that an item with each has lost.
+def _gains(cap: int, width: int) -> Floats:
+    """(sizes,) the mean of a user's clipped cell, at one of their k items.
+
+    The other items add a Skellam number S of variance (k - 1) / width, and the mean of
+    sign(1 + S) is P(S = 0) + P(S = 1).
+    """
+    others = (np.minimum(_SIZES, cap) - 1) / width
+    return np.asarray(i0e(others) + i1e(others))
+
+
+def _keeps(cap: int) -> Floats:
+    """(sizes,) the chance that a user keeps any one item."""
+    return np.asarray(np.minimum(cap / _SIZES, 1))
+
+
+def _holders(rate: Floats, tallies: Tallies) -> Floats:
+    """(appeals, sizes) the holders of each size, for items from the rarest to one that all hold.
 
     A user of size k holds an item of appeal a with chance 1 - exp(-reach_k x a). The reaches make
     the chances add up to k, and the appeals give the counts that were seen.
     """
     users = tallies.believed_sizes()
-    keeps = np.minimum(tallies.cap / _SIZES, 1)
     level = np.rint(4 * np.log(np.maximum(rate, 1e-9) / 1e-9)).astype(np.int64)
     items = np.bincount(level)
     seen = np.bincount(level, rate)[items > 0] / items[items > 0]
@@ -98,7 +141,6 @@ def _loss_curve(rate: Floats, tallies: Tallies) -> tuple[Floats, Floats]:
     for _ in range(6):
         sizes = -np.expm1(-np.outer(reaches, appeal)) @ items
         reach = np.interp(_SIZES, sizes, reaches)
-        holds = -np.expm1(-np.outer(reach, appeals))
-        kept = (users * keeps) @ holds
-        appeal = np.interp(seen, kept, appeals)
-    return kept, (users * (1 - keeps)) @ holds
+        holders = -np.expm1(-np.outer(appeals, reach)) * users
+        appeal = np.interp(seen, holders @ _keeps(tallies.cap), appeals)
+    return np.asarray(holders)

@@ -26,6 +26,14 @@ class Counts:
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
         return cls(mean, mean - low, high - mean)
 
+    def whole(self) -> Self:
+        """With the ends at whole numbers, where the true count must be."""
+        low, high = (
+            np.floor(self.value - self.below + 0.25),
+            np.ceil(self.value + self.above - 0.25),
+        )
+        return type(self)(self.value, (self.value - low).clip(0), (high - self.value).clip(0))
+
     def scaled(self, factor: float) -> Self:
         return type(self)(self.value * factor, self.below * factor, self.above * factor)
 

@@ -45,21 +45,27 @@ class Table:
 
 
 class Graph:
-    """Tables side by side: their cells in one array, and their rows one below the other."""
+    """Tables side by side: their cells in one array, and their rows one below the other.
+
+    share:        (tables, 1) each table's share of the users
+    table_of_row: (all rows,)
+    cells, cell_share, noise, load: (cells,); the load is the number of slots in a cell
+    """
 
     def __init__(self, tables: Sequence[Table]) -> None:
         sizes = [len(table.cells) for table in tables]
         rows = [table.ports.shape[1] for table in tables]
         users = np.array([[table.users] for table in tables], float)
         self.slots = slots = len(tables[0].ports)
-        self.widest = max(sizes)
+        self.tables, self.largest = len(tables), max(sizes)
         self.share = users / users.sum()
         self.table_of_row = np.repeat(np.arange(len(tables)), rows)
         self.cells = np.concatenate([table.cells for table in tables])
         self.cell_share = np.repeat(self.share, sizes)
         self.noise = np.repeat([max(table.noise, _LEAST_NOISE) for table in tables], sizes)
         self._tables = tables
-        self._first_port = 2 * np.cumsum([0, *sizes[:-1]])
+        self._edges = np.cumsum([0, *sizes])
+        self._first_port = 2 * self._edges[:-1]
         self._first_row = np.cumsum([0, *rows[:-1]])
         ones = {n: np.ones(slots * n, np.float32) for n in set(rows)}
         starts = {n: np.arange(0, slots * n + 1, n, dtype=np.int32) for n in set(rows)}
@@ -68,14 +74,11 @@ class Graph:
             for table, n, size in zip(tables, rows, sizes, strict=True)
         ]
         self._back = [link.T for link in self._links]
+        self.load = gross(self.spread(np.ones(slots), np.zeros(0, np.int64)))
+        self.crowded = self.load > 1
 
-    @property
-    def collision_free(self) -> bool:
-        """Whether each slot has one cell in each table, and has it alone."""
-        return all(
-            table.ports.shape[1] == 1 and np.bincount(table.ports[:, 0] // 2).max() == 1
-            for table in self._tables
-        )
+    def cells_of(self, table: int) -> slice:
+        return slice(self._edges[table], self._edges[table + 1])
 
     def spread(self, values: Floats, skipped: Ints) -> Floats:
         """(ports,) the sums of (slots,) values, without the ``skipped`` slots."""
@@ -91,6 +94,10 @@ class Graph:
             total += link @ piece
         return total.astype(float)
 
+    def collect_one(self, table: int, values: Floats) -> Floats:
+        """(slots,) the sums of values at the ports of one table."""
+        return np.asarray(self._links[table] @ values.astype(np.float32), float)
+
     def ports(self, slots: Ints) -> Ints:
         """(all rows, len(slots))."""
         pairs = zip(self._tables, self._first_port, strict=True)
@@ -99,6 +106,11 @@ class Graph:
     def add_up(self, ports: Ints, values: Floats) -> Floats:
         """(ports,) the sums of the values on some edges."""
         return np.bincount(ports.ravel(), values.ravel(), 2 * len(self.cells)).astype(float)
+
+    def table_mean(self, ratios: Floats) -> Floats:
+        """(cells,) the mean of (cells,) ratios over each table, drawn toward 1 in a small one."""
+        sizes = np.diff(self._edges)
+        return np.repeat((np.add.reduceat(ratios, self._edges[:-1]) + 20) / (sizes + 20), sizes)
 
     def by_table(self, values: Floats) -> Floats:
         """(tables, n) the sums of (all rows, n) values."""

@@ -3,9 +3,10 @@
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.sketch.prior import Evidence, Prior
+from fedfreq.protocols.sketch.prior import Z95, Evidence, Prior
 
 _INFORMATIVE = 0.5  # a mean with a larger variance says too little to teach the prior
+_IN_VALUES = 0.6  # unknown: 0 if an item's values are all alike, 1 if all are at the ends
 
 
 def means(slots: Evidence, items: Evidence) -> tuple[Floats, Floats, Floats]:
@@ -30,9 +31,17 @@ def means(slots: Evidence, items: Evidence) -> tuple[Floats, Floats, Floats]:
         variance = noise + rounding + (square - 2 * mean * tilt + tilt**2) * count_variance
         variance /= count**2
         if (useful := variance < _INFORMATIVE).any():
-            prior = Evidence(measured[useful], variance[useful], prior).learn(10)
+            prior = Evidence(measured[useful], variance[useful], prior).learned(10).prior
         evidence = Evidence(measured, variance, prior)
         mean, spread = evidence.moments()
         square = mean**2 + spread
+    # That is the mean of the law behind an item's values. The few holders of a rare item stray
+    # from it, by the part of the rounding's variance that is in the values themselves.
     low, high = evidence.interval()
+    stray = (
+        Z95
+        * (1 - spread / variance).clip(0)
+        * np.sqrt(_IN_VALUES * (1 - square).clip(0) / count.clip(1))
+    )
+    low, high = mean - np.hypot(mean - low, stray), mean + np.hypot(high - mean, stray)
     return mean.clip(-1, 1), low.clip(-1, 1), high.clip(-1, 1)

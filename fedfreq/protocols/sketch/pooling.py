@@ -1,6 +1,6 @@
-"""A count that is split among parts, such as rounds, each of which is measured on its own.
+"""A count that is split among rounds, each of which is measured on its own.
 
-Part m holds the share p_m of the count, give or take an error of variance p_m x scatter, and these
+Round m holds the share p_m of the count, give or take an error of variance p_m x scatter, and these
 errors add up to 0. Users dealt out at random give a scatter equal to the count.
 """
 
@@ -13,12 +13,20 @@ from fedfreq.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Parts:
-    """What each part says of the whole. Arrays are (parts, counts).
+class Reading:
+    """Measurements in the form that adds up: 1 / variance, and measurement / variance."""
 
-    held:      the share, less what the part's own measurement explains
-    precision: the part's term in the precision of the whole
-    weighted:  its term in that precision times the measurement of the whole
+    precision: Floats
+    weighted: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """What rounds say of whole counts. The terms of several rounds add up.
+
+    held:      the round's share, shrunk as far as its own reading explains its scatter
+    precision: over the sum of ``held``, the precision of the whole count
+    weighted:  over the sum of ``precision``, the measurement of the whole count
     """
 
     held: Floats
@@ -26,14 +34,24 @@ class Parts:
     weighted: Floats
 
     @classmethod
-    def of(cls, share: Floats, scatter: Floats, precision: Floats, weighted: Floats) -> Self:
-        """From each part's ``precision``, and its measurement ``weighted`` by that."""
-        shared = share * precision
+    def of(cls, share: Floats, scatter: Floats, reading: Reading) -> Self:
+        shared = share * reading.precision
         held = share / (1 + scatter * shared)
-        return cls(held, held * shared, held * weighted)
+        return cls(held, held * shared, held * reading.weighted)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            self.held + other.held, self.precision + other.precision, self.weighted + other.weighted
+        )
 
     def whole(self) -> Self:
+        """Add up (rounds, counts) arrays."""
         return type(self)(self.held.sum(0), self.precision.sum(0), self.weighted.sum(0))
+
+    def others(self, rounds: Ints) -> Self:
+        """For each of ``rounds``, the sum of all the other rounds in (rounds, counts) arrays."""
+        terms = (self.held, self.precision, self.weighted)
+        return type(self)(*((term.sum(0) - term)[rounds] for term in terms))
 
     def measurement(self) -> tuple[Floats, Floats]:
         """Of a whole: the best linear unbiased estimate of the count, and its variance."""
@@ -42,10 +60,7 @@ class Parts:
     def given(
         self, whole: Self, mean: Floats, variance: Floats, scatter: Floats
     ) -> tuple[Floats, Floats]:
-        """Each part's mean and variance, given those of the whole count.
-
-        ``scatter`` is the one expected now, which is small if the count is probably 0.
-        """
+        """The mean and variance of the round's own count, given those of the whole."""
         portion = self.held / whole.held
         surplus = self.weighted - portion * whole.weighted
         return (
@@ -55,32 +70,40 @@ class Parts:
 
 
 class Drift:
-    """How much more counts scatter among rounds than chance explains."""
+    """How much more counts scatter among rounds than chance explains.
+
+    common: the scatter that all counts have, over their square; 1 if each is in a single round
+    own:    (slots,) what a count shows beyond that
+    """
 
     def __init__(self, slots: int) -> None:
         self.common = 0.0
         self.own = np.zeros(slots)
 
-    def scatter(self, mean: Floats, variance: Floats, slots: Ints | slice) -> Floats:
-        return np.maximum(mean, 0) + self.common * (mean**2 + variance) + self.own[slots]
+    def scatter(self, mean: Floats, variance: Floats, slots: Ints | slice = slice(None)) -> Floats:
+        return np.asarray(mean.clip(0) + self.common * (mean**2 + variance) + self.own[slots])
 
-    def learn(self, slots, share, scatter, precision, weighted):
-        _STEP = 0.7
-        measured, variance = Parts.of(share, scatter, precision, weighted).whole().measurement()
-        large = measured > 5 * np.sqrt(variance) + 5
-        self.own *= 1 - _STEP
+    def learn(
+        self, slots: Ints, share: Floats, scatter: Floats, rounds: Reading, step: float
+    ) -> None:
+        """Move toward the scatter that the (rounds, slots) readings show beyond two errors."""
+        count, variance = Parts.of(share, scatter, rounds).whole().measurement()
+        large = count > 4 * np.sqrt(variance) + 4
+        self.own *= 1 - step
+        self.common *= 1 - step
         if not large.any():
-            self.common *= 0.5
             return
-        precision, x = precision[:, large], measured[large]
-        weight = share / (share * scatter[large] + 1 / precision) ** 2
-        gap = weighted[:, large] / precision - share * x
-        freedom = 1 - share
-        information = (weight * share * freedom).sum(0)
-        seen = (weight * (gap**2 - freedom / precision)).sum(0) / information
-        w = information * x**4
-        w = np.minimum(w, np.median(w) * 10)
-        drift = np.clip(w @ ((seen - x) / x**2) / w.sum(), 0, 1)
-        self.common += _STEP * (drift - self.common)
-        over = seen - x - self.common * x**2 - 2 * np.sqrt(2 / information)
-        self.own[slots[large]] += _STEP * np.clip(over, 0, x**2)
+        count, noise = count[large], 1 / rounds.precision[:, large]
+        gap = rounds.weighted[:, large] * noise - share * count
+        # One step of Fisher scoring for a variance component.
+        weight = share / (share * scatter[large] + noise) ** 2
+        information = (weight * share * (1 - share)).sum(0)
+        excess = (weight * (gap**2 - (1 - share) * noise)).sum(0) / information - count
+        error = np.sqrt(2 / information)
+
+        say = (count**2 / error) ** 2
+        say = np.minimum(say, 10 * np.median(say))  # the largest counts must not decide alone
+        common = say @ (excess / count**2) - 2 * np.linalg.norm(say * error / count**2)
+        self.common += step * float(np.clip(common / say.sum(), 0, 1))
+        own = excess - self.common * count**2 - 2 * error
+        self.own[slots[large]] += step * own.clip(0, count**2)

@@ -1,7 +1,8 @@
 """A prior that is learned from many noisy measurements, and the posteriors that it gives."""
 
+import math
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -20,17 +21,19 @@ _FEW = 30.0  # a component that explains fewer measurements shares its weight wi
 class Prior:
     """A mixture of normal laws, in rising order. All arrays are (components,).
 
-    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning.
+    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning,
+    and learning keeps the mean within ``mean_range`` as far as the measurements allow.
     """
 
     centre: Floats
     variance: Floats
     weight: Floats
     guess: Floats
+    mean_range: tuple[float, float] = (-math.inf, math.inf)
 
     @classmethod
-    def over_counts(cls, average: float, most: float) -> Self:
-        """Counts up to ``most``, with a tail like count^-2 and a mean near ``average``."""
+    def over_counts(cls, average: float, most: float, doubt: float = 0.0) -> Self:
+        """Counts up to ``most``, with a tail like count^-2 and a mean within ``doubt`` of ``average``."""
         steps = np.ceil(np.log(max(most / _EXACT_COUNTS, 1)) / np.log(_GROWTH))
         centre = np.append(
             np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
@@ -42,7 +45,7 @@ class Prior:
         weights = -np.diff(1 / (1 + edges / scales))
         weights /= weights.sum(axis=1, keepdims=True)
         guess = weights[np.abs(weights @ centre - average).argmin()]
-        return cls(centre, variance, guess, guess)
+        return cls(centre, variance, guess, guess, (0.99 * average - doubt, 1.01 * average + doubt))
 
     @classmethod
     def over_means(cls) -> Self:
@@ -50,6 +53,12 @@ class Prior:
         centre = np.linspace(-1, 1, 41)
         guess = np.full(len(centre), 1 / len(centre))
         return cls(centre, np.full(len(centre), 0.03**2), guess, guess)
+
+    def of_share(self, share: float) -> Self:
+        """A first guess at the counts among a share of the users, who may be unlike the rest."""
+        low, high = self.mean_range
+        doubt = math.sqrt(share) * (high - low) / 2
+        return self.over_counts(share * (low + high) / 2, self.centre[-1], doubt)
 
     @property
     def mean(self) -> float:
@@ -87,19 +96,24 @@ class Evidence:
         """The evidence on the measurements at ``index``, under the same prior."""
         return type(self)(self.measured[index], self.variance[index], self.prior)
 
-    def learn(self, steps: int) -> Prior:
-        """Move the prior toward the mean posterior (smoothed EM). Call it before the rest."""
-        weight = self.prior.weight
+    def learned(self, steps: int) -> Self:
+        """The same evidence, under a prior moved toward the mean posterior (smoothed EM)."""
+        weight, centre = self.prior.weight, self.prior.centre
+        # Only values that the noise blurs with the typical one have room to make up the mean.
+        blur = np.exp(np.average(np.log(self._variance), weights=self._size))
+        offset = centre - self.prior.median
+        hidden = offset * np.exp(-(offset**2) / (8 * blur))
         for _ in range(steps):
             explained = weight * ((self._size / (self._likelihood @ weight)) @ self._likelihood)
             weight = _smoothed(explained) + _GUESS_WEIGHT * self.prior.guess
-            weight /= weight.sum()
-        self.prior = replace(self.prior, weight=weight)
-        return self.prior
+            weight = _tilted(weight / weight.sum(), hidden, self.prior)
+        learned = copy(self)
+        learned.prior = replace(self.prior, weight=weight)
+        return learned
 
     def moments(self) -> tuple[Floats, Floats]:
         """The posterior means and variances."""
-        mean, variance = self._moments
+        mean, variance = _mixed(*self._components())
         # Tweedie: the mean's slope in the measurement is the ratio of the two variances.
         slope = variance / self._variance
         slopes = slope[self._bin]
@@ -112,9 +126,10 @@ class Evidence:
         Where the components' posteriors overlap, the whole is close to normal. Where they stand
         apart, an end lies in the component at which the weights add up to its level.
         """
-        share, centre, within = self._components
+        share, centre, within = self._components()
         means, variances = self.moments()
-        overlap = (np.einsum("bk,bk->b", share, within) > 0.5 * self._moments[1])[self._bin]
+        _, spread = _mixed(share, centre, within)
+        overlap = (np.einsum("bk,bk->b", share, within) > 0.5 * spread)[self._bin]
         below = share.cumsum(axis=1)
         bins = np.arange(len(share))
         ends = []
@@ -124,7 +139,6 @@ class Evidence:
             ends.append(np.where(overlap, means + side * Z95 * np.sqrt(variances), end[self._bin]))
         return np.minimum(ends[0], means), np.maximum(ends[1], means)
 
-    @cached_property
     def _components(self) -> tuple[Floats, Floats, Floats]:
         """(bins, components) each component's posterior weight, mean and variance."""
         share = self._likelihood * self.prior.weight
@@ -132,11 +146,11 @@ class Evidence:
         gain = self.prior.variance * self._precision
         return share, self.prior.centre + gain * self._gap, gain * self._variance[:, None]
 
-    @cached_property
-    def _moments(self) -> tuple[Floats, Floats]:
-        share, centre, within = self._components
-        mean = np.einsum("bk,bk->b", share, centre)
-        return mean, np.einsum("bk,bk->b", share, within + (centre - mean[:, None]) ** 2)
+
+def _mixed(share: Floats, centre: Floats, within: Floats) -> tuple[Floats, Floats]:
+    """(bins,) the means and variances of (bins, components) mixtures."""
+    mean = np.einsum("bk,bk->b", share, centre)
+    return mean, np.einsum("bk,bk->b", share, within + (centre - mean[:, None]) ** 2)
 
 
 def _bins(measured: Floats, variance: Floats) -> tuple[Ints, Ints]:
@@ -161,3 +175,15 @@ def _smoothed(explained: Floats) -> Floats:
     """Let neighbouring components even out, the more so the less they explain."""
     flow = np.diff(explained) / 4 / (1 + (explained[1:] + explained[:-1]) / _FEW)
     return explained + np.diff(flow, prepend=0, append=0)
+
+
+def _tilted(weight: Floats, direction: Floats, prior: Prior) -> Floats:
+    """One bounded Newton step of exponential tilting, toward a mean in the prior's range."""
+    mean = weight @ prior.centre
+    gap = min(max(mean, prior.mean_range[0]), prior.mean_range[1]) - mean
+    if not gap:
+        return weight
+    direction = direction - weight @ direction
+    slope = max(weight @ direction**2, 1e-12)
+    weight = weight * np.exp(np.clip(gap / slope * direction, -0.3, 0.3))
+    return np.asarray(weight / weight.sum())

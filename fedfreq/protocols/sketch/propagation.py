@@ -3,58 +3,57 @@
 A cell tells each of its slots what is left when the other slots are subtracted, and how surely.
 A slot weighs these readings under a prior that is learned on the way, and answers each cell with
 the belief that leaves that cell out. Most slots are faint: they matter to no single cell, so a
-first-order correction in each cell stands in for their answers (approximate message passing,
-Rangan 2011), and they cost a few sparse products. Only clear slots keep a message on every edge.
+first-order correction in each cell stands in for their answers (approximate message passing),
+and they cost a few sparse products. Only the clear slots keep a message on every edge.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.graph import Graph, Table, gross, net, signed, unsigned
-from fedfreq.protocols.sketch.pooling import Drift, Parts
+from fedfreq.protocols.sketch.pooling import Drift, Parts, Reading
 from fedfreq.protocols.sketch.prior import Evidence, Prior
 
-_STEP = 0.7
-_MOST_PASSES = 60
-_SETTLED = 0.02
-_FAINT = 0.05
-_OUTLIER = 9.0
-_EM = 5
-_BUDGET = 4
-DEBUG = False
+_STEP = 0.7  # how far a pass moves each belief; whole steps oscillate
+_LEAST_PASSES, _MOST_PASSES = 7, 60
+_SETTLED = 0.02  # three passes leave the typical cell's variance within this share
+_FAINT = 0.05  # a faint slot's expected square, over the variance of its measurement
+_UNLIKE = 0.25  # the squared relative spread of a frequency among rounds
+_CLEAR_PER_CELL = 4
+_EDGES_AT_ONCE = 1 << 17
+# The other slots' errors have heavy tails. Past a squared score of _OUTLIER, a residual's
+# surprise grows only as _TAIL x its logarithm.
+_OUTLIER, _TAIL = 8.0, 3.0
 
 
 def propagate(tables: Sequence[Table], prior: Prior, first: bool = False) -> Evidence:
-    """The evidence on each slot's count over all the tables, or in the ``first`` alone."""
+    """The evidence on each slot's count over all the tables, or in the ``first`` alone.
+
+    ``prior`` is the first guess at the counts over all the tables.
+    """
     graph = Graph(tables)
-    if len(tables) == 1 and graph.collision_free:
-        cells = signed(graph.cells)[tables[0].ports[:, 0]]
-        evidence = Evidence(cells, np.full(len(cells), graph.noise[0]), prior)
-        evidence.learn(50)
-        return evidence
+    if graph.tables == 1 and not graph.crowded.any():
+        counts = signed(graph.cells)[tables[0].ports].mean(axis=1)
+        variance = graph.noise[0] / len(graph.table_of_row)
+        return Evidence(counts, np.full(len(counts), variance), prior).learned(50)
     beliefs = _Beliefs(graph, prior)
-    levels = []
-    for i in range(_MOST_PASSES):
-        evidence = beliefs.step()
-        levels.append(np.log(beliefs.cell_variance).mean())
-        if DEBUG:
-            b = beliefs
-            print(
-                i,
-                len(b.clear),
-                np.exp(levels[-1]).round(3),
-                (b.residual**2 / b.cell_variance).mean().round(2),
-                round(b.drift.common, 4),
-                len(evidence._size),
-                round(b.prior.mean / prior.mean, 2),
-                b.prior.weight[:4].round(3),
-            )
-        if len(levels) > 6 and np.ptp(levels[-3:]) < _SETTLED:
-            break
-    evidence.passes = i
-    return beliefs.in_first_table(evidence) if first and len(tables) > 1 else evidence
+    joint = beliefs.settle()
+    if graph.tables == 1:
+        return joint
+
+    guesses = [prior.of_share(share) for share in graph.share[:, 0]]
+    if beliefs.drift.common * graph.tables > _UNLIKE:
+        # Rounds this unlike may mislead each other more than they help, and the joint reading
+        # then overrates itself by about its worst misfit.
+        apart = [propagate([table], guess) for table, guess in zip(tables, guesses, strict=True)]
+        measured = np.sum([each.measured for each in apart], axis=0)
+        variance = np.sum([each.variance for each in apart], axis=0)
+        if np.median(variance) < beliefs.misfit.max() * np.median(joint.variance):
+            return apart[0] if first else Evidence(measured, variance, prior).learned(50)
+    return Evidence(*beliefs.in_first_table(), guesses[0]).learned(50) if first else joint
 
 
 class _Beliefs:
@@ -62,113 +61,159 @@ class _Beliefs:
 
     mean, variance:           (slots,) of each count over all tables
     clear:                    (clear,) the slots that keep messages
+    ports:                    (all rows, clear) their edges
     edge_mean, edge_variance: (all rows, clear) what they tell each of their cells
+    by_table:                 (tables, clear) what each table told them
     echo:                     (cells,) the part of the faint slots' means that the cell caused
+    residual, cell_variance:  (cells,) what no slot explains, and how large that should be
+    misfit:                   (cells,) the factor on the variances that makes the residuals fit
     """
 
     def __init__(self, graph: Graph, prior: Prior) -> None:
         self.graph, self.prior = graph, prior
         self.drift = Drift(graph.slots)
-        self.mean = np.full(graph.slots, prior.mean)
+        self.mean, self.variance = np.full(graph.slots, prior.mean), np.zeros(graph.slots)
         self.echo = np.zeros(len(graph.cells))
         self.clear: Ints = np.zeros(0, np.int64)
         self.ports = graph.ports(self.clear)
         self.edge_mean, self.edge_variance = np.zeros((2, *self.ports.shape))
-        self.variance = np.zeros(graph.slots)
         self._update_cells()
-        # At first every slot is as uncertain as the typical cell allows.
-        load = graph.cell_share**2 * gross(graph.spread(np.ones(graph.slots), self.clear))
-        unexplained = np.median(self.residual[load > 0] ** 2 / load[load > 0])
-        self.variance += 4 * unexplained + prior.mean
+        # The prior's variance is all in its tail, so start from what a typical cell allows.
+        used = graph.load > 0
+        typical = np.median((self.residual / graph.cell_share)[used] ** 2 / graph.load[used])
+        self.variance += 4 * typical + prior.mean
         self._update_cells()
 
-    def step(self) -> Evidence:
-        graph = self.graph
-        pull = self.residual / self.cell_variance
-        precision = graph.collect(unsigned(graph.cell_share**2 / self.cell_variance))
-        variance = 1 / precision
-        measured = self.mean + variance * graph.collect(signed(graph.cell_share * pull))
-        mean, spread = Evidence(measured, variance, self.prior).moments()
-        self._choose_clear(precision, np.maximum(spread, self.variance), mean)
-        clear = self.clear
-
-        edges, tables = self._readings()
-        scatter = self.drift.scatter(self.mean[clear], self.variance[clear], clear)
-        parts = Parts.of(graph.share, scatter, *tables)
-        measured[clear], variance[clear] = parts.whole().measurement()
-        evidence = Evidence(measured, variance, self.prior)
-        self.prior = evidence.learn(_EM)
-        if len(clear):
-            self._answer_cells(edges, tables, parts, scatter)
-            if len(graph.share) > 1:
-                self.drift.learn(clear, graph.share, scatter, *tables)
-
-        mean, spread = evidence.moments()
-        self.mean += _STEP * (mean - self.mean)
-        self.variance += _STEP * (spread - self.variance)
-        echo = pull * graph.cell_share**2 * gross(graph.spread(spread, clear))
-        self.echo += _STEP * (echo - self.echo)
-        self._update_cells()
+    def settle(self) -> Evidence:
+        levels = []
+        for passes in range(1, _MOST_PASSES + 1):
+            evidence = self._update_slots()
+            moved = self._update_beliefs(evidence)
+            self._update_cells()
+            levels.append(np.log(self.cell_variance).mean())
+            if passes >= _LEAST_PASSES and np.ptp(levels[-3:]) < _SETTLED and moved < 1:
+                break
         return evidence
 
-    def in_first_table(self, evidence: Evidence) -> Evidence:
-        """Evidence on the counts in the first table, whose posterior is that of the whole."""
-        raise NotImplementedError
+    def in_first_table(self) -> tuple[Floats, Floats]:
+        """(slots,) measurements of the first table's own counts, and their variances."""
+        scatter = self.drift.scatter(self.mean, self.variance)
+        whole = reduce(Parts.__add__, (self._part(t, scatter) for t in range(self.graph.tables)))
+        return self._part(0, scatter).given(whole, *whole.measurement(), scatter)
+
+    def _part(self, table: int, scatter: Floats) -> Parts:
+        """What one table says of all the slots."""
+        graph, share = self.graph, self.graph.share[table]
+        variance = self.cell_variance[graph.cells_of(table)]
+        precision = graph.collect_one(table, unsigned(1 / variance))
+        pull = graph.collect_one(table, signed(self.residual[graph.cells_of(table)] / variance))
+        weighted = pull + precision * share * self.mean
+        precision[self.clear] = self.by_table.precision[table]
+        weighted[self.clear] = self.by_table.weighted[table]
+        return Parts.of(share, scatter, Reading(precision, weighted))
 
     def _update_cells(self) -> None:
         graph, clear, share = self.graph, self.clear, self.graph.cell_share
         expected = share * net(graph.spread(self.mean, clear))
         expected += net(graph.add_up(self.ports, self.edge_mean))
+        self.residual = graph.cells - expected + self.echo
         variance = graph.noise + share**2 * gross(graph.spread(self.variance, clear))
         variance += gross(graph.add_up(self.ports, self.edge_variance))
-        if len(graph.share) > 1:
-            scatter = self.drift.scatter(self.mean, self.variance, slice(None))
+        if graph.tables > 1:
+            scatter = self.drift.scatter(self.mean, self.variance)
             variance += share * (1 - share) * gross(graph.spread(scatter, clear))
-        self.residual = graph.cells - expected + self.echo
-        self.cell_variance = np.maximum(variance, self.residual**2 / _OUTLIER)
+        # Tying the variances to the residuals stops them from swinging between too sure and too
+        # unsure, and takes in what the model lacks. A cell with one slot has only known noise.
+        square = self.residual**2
+        misfit = graph.table_mean(np.minimum(square / variance, 25))
+        self.misfit = np.where(graph.crowded, misfit.clip(0.5), 1)
+        variance = np.maximum(variance * self.misfit, graph.noise)
+        surprise = np.maximum(graph.crowded * share * square / (_OUTLIER * variance), 1)
+        self.cell_variance = variance * surprise / (1 + _TAIL / _OUTLIER * np.log(surprise))
 
-    def _readings(self):
-        graph = self.graph
-        others = unsigned(self.cell_variance)[self.ports] - self.edge_variance
-        precision = 1 / np.maximum(others, unsigned(graph.noise)[self.ports])
-        weighted = precision * (signed(self.residual)[self.ports] + self.edge_mean)
-        return (precision, weighted), (graph.by_table(precision), graph.by_table(weighted))
+    def _update_slots(self) -> Evidence:
+        """Measure every slot as if it were faint, then the clear ones edge by edge."""
+        graph, share = self.graph, self.graph.cell_share
+        variance = 1 / graph.collect(unsigned(share**2 / self.cell_variance))
+        pull = graph.collect(signed(share * self.residual / self.cell_variance))
+        measured = self.mean + variance * pull
+        self._choose_clear(Evidence(measured, variance, self.prior))
 
-    def _answer_cells(self, edges, tables, parts, scatter) -> None:
-        t = self.graph.table_of_row
-        share = self.graph.share[t]
-        precision = np.maximum(tables[0][t] - edges[0], 1e-9 * edges[0])
-        weighted = tables[1][t] - edges[1]
-        if len(self.graph.share) == 1:
-            mean, variance = Evidence(weighted / precision, 1 / precision, self.prior).moments()
+        clear = self.clear
+        scatter = self.drift.scatter(self.mean[clear], self.variance[clear], clear)
+        self.by_table = Reading(*np.empty((2, graph.tables, len(clear))))
+        at_ports = [unsigned(x) for x in (self.cell_variance, self.misfit, graph.noise)]
+        at_ports.append(signed(self.residual))
+        size = max(_EDGES_AT_ONCE // len(self.ports), 1)
+        for some in (slice(first, first + size) for first in range(0, len(clear), size)):
+            cell_variance, misfit, noise, residual = (x[self.ports[:, some]] for x in at_ports)
+            precision = 1 / np.maximum(cell_variance - misfit * self.edge_variance[:, some], noise)
+            edges = Reading(precision, precision * (residual + self.edge_mean[:, some]))
+            self._answer_cells(some, edges, scatter[some])
+        whole = Parts.of(graph.share, scatter, self.by_table).whole()
+        measured[clear], variance[clear] = whole.measurement()
+        if graph.tables > 1:
+            self.drift.learn(clear, graph.share, scatter, self.by_table, _STEP)
+        return Evidence(measured, variance, self.prior).learned(5)
+
+    def _answer_cells(self, some: slice, edges: Reading, scatter: Floats) -> None:
+        graph, table = self.graph, self.graph.table_of_row
+        tables = Reading(graph.by_table(edges.precision), graph.by_table(edges.weighted))
+        self.by_table.precision[:, some] = tables.precision
+        self.by_table.weighted[:, some] = tables.weighted
+        rest = Reading(
+            np.maximum(tables.precision[table] - edges.precision, 1e-12 * edges.precision),
+            tables.weighted[table] - edges.weighted,
+        )
+        if graph.tables == 1:
+            spread = 1 / rest.precision
+            mean, variance = Evidence(rest.weighted * spread, spread, self.prior).moments()
         else:
-            whole = parts.whole()
-            without = Parts.of(share, scatter, precision, weighted)
-            rest = Parts(
-                (whole.held - parts.held)[t] + without.held,
-                (whole.precision - parts.precision)[t] + without.precision,
-                (whole.weighted - parts.weighted)[t] + without.weighted,
-            )
-            mean, variance = Evidence(*rest.measurement(), self.prior).moments()
-            now = self.drift.scatter(mean, variance, self.clear)
-            kept = np.minimum(now, scatter)
-            mean, variance = without.given(rest, mean, variance, kept)
-            variance += (now - kept) * (1 - share) * without.held
-        self.edge_mean += _STEP * (mean - self.edge_mean)
-        self.edge_variance += _STEP * (variance - self.edge_variance)
+            share = graph.share[table]
+            part = Parts.of(share, scatter, rest)
+            whole = part + Parts.of(graph.share, scatter, tables).others(table)
+            mean, variance = Evidence(*whole.measurement(), self.prior).moments()
+            # A count that now seems to be 0 does not scatter; one that has grown scatters more.
+            now = self.drift.scatter(mean, variance, self.clear[some])
+            mean, variance = part.given(whole, mean, variance, np.minimum(now, scatter))
+            variance += np.maximum(now - scatter, 0) * (1 - share) * part.held
+        self.edge_mean[:, some] += _STEP * (mean - self.edge_mean[:, some])
+        self.edge_variance[:, some] += _STEP * (variance - self.edge_variance[:, some])
 
-    def _choose_clear(self, precision: Floats, variance: Floats, mean: Floats) -> None:
+    def _update_beliefs(self, evidence: Evidence) -> float:
+        """Return how far the largest count moved, in standard deviations."""
         graph = self.graph
-        weight = (variance + (mean - self.prior.median) ** 2) * precision
+        self.prior = evidence.prior
+        mean, variance = evidence.moments()
+        move = mean - self.mean
+        self.mean += _STEP * move
+        self.variance += _STEP * (variance - self.variance)
+        faint = graph.cell_share**2 * gross(graph.spread(variance, self.clear))
+        echo = self.residual * np.minimum(faint / self.cell_variance, 1)
+        self.echo += _STEP * (echo - self.echo)
+        top = mean.argmax()
+        return float(abs(move[top]) / np.sqrt(evidence.variance[top]))
+
+    def _choose_clear(self, evidence: Evidence) -> None:
+        graph = self.graph
+        mean, variance = evidence.moments()
+        square = np.maximum(variance, self.variance) + (mean - self.prior.median) ** 2
+        weight = square / evidence.variance
         clear = np.flatnonzero(weight > _FAINT)
-        most = int(_BUDGET * graph.widest) + 500
-        if len(clear) > most:
+        if len(clear) > (most := _CLEAR_PER_CELL * graph.largest + 500):
             clear = np.sort(clear[np.argpartition(weight[clear], -most)[-most:]])
+        # Slots that stay clear keep their messages. The others tell every cell the same at first.
+        place = np.full(graph.slots, -1)
+        place[self.clear] = np.arange(len(self.clear))
+        new = np.flatnonzero(place[clear] < 0)
+        shape = (len(self.ports), len(clear))
+        self.edge_mean, self.edge_variance = (
+            old.take(place[clear], axis=1) if old.size else np.empty(shape)
+            for old in (self.edge_mean, self.edge_variance)
+        )
         share = graph.share[graph.table_of_row]
-        m, v = self.mean[clear], self.variance[clear]
-        mean = share * m
-        variance = share**2 * v + share * (1 - share) * self.drift.scatter(m, v, clear)
-        _, new, old = np.intersect1d(clear, self.clear, assume_unique=True, return_indices=True)
-        mean[:, new], variance[:, new] = self.edge_mean[:, old], self.edge_variance[:, old]
-        self.clear, self.edge_mean, self.edge_variance = clear, mean, variance
-        self.ports = graph.ports(clear)
+        mean, variance = self.mean[clear[new]], self.variance[clear[new]]
+        scatter = self.drift.scatter(mean, variance, clear[new])
+        self.edge_mean[:, new] = share * mean
+        self.edge_variance[:, new] = share**2 * variance + share * (1 - share) * scatter
+        self.clear, self.ports = clear, graph.ports(clear)
