@@ -7,6 +7,7 @@ point of this loop (state evolution; Donoho, Maleki and Montanari 2009). Counts 
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -77,22 +78,25 @@ class Forecast:
                 break
         return variance
 
-    def largest_error(self, sketch: Sketch, chance: float = 0.5) -> float:
-        """The error in frequency that no item passes, with the given chance."""
+    def within(self, sketch: Sketch) -> Callable[[float], float]:
+        """The chance that every frequency is right to within a bound, as a function of that."""
         law, variance = self._items, self._halves * max(self.variance(sketch), EXACT)
         error = np.abs(law.errors(variance) / self._asked - self._lost[:, None])
         # The floor smooths over the steps between the scores.
         spread = np.sqrt(self._further_variance(sketch) + 0.02 * variance)[:, None]
         # Nothing tells apart two slots that have the same cells and signs.
         twins = 0.0 if sketch.direct else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
-        low, high = 1e-3, float((error + 8 * spread).max() + law.count.max())
-        for _ in range(16):
-            bound = math.sqrt(low * high)
+
+        def chance(bound: float) -> float:
+            bound *= self.crowd.users
             passes = (ndtr((error - bound) / spread) + ndtr((-error - bound) / spread)) @ _CHANCES
             passes += twins * (law.count > 2 * bound)
-            holds = law.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)) > math.log(chance)
-            low, high = (low, bound) if holds else (bound, high)
-        return min(high / self.crowd.users, 1.0)
+            return math.exp(law.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)))
+
+        return chance
+
+    def largest_error(self, sketch: Sketch, chance: float = 0.5) -> float:
+        return error_bound([self], sketch, chance)
 
     def lost_to_cap(self) -> float:
         """The most that the cap takes from any frequency."""
@@ -142,6 +146,17 @@ class Forecast:
             scatter = law.items @ (law.count * variance / (law.count + variance))
             left.append(whole / tables + scatter * (1 - 1 / tables))
         return grid, np.log(np.maximum(left, 1e-12))
+
+
+def error_bound(forecasts: Sequence[Forecast], sketch: Sketch, chance: float) -> float:
+    """The error that no frequency passes, with that chance, if the crowds are equally likely."""
+    chances = [forecast.within(sketch) for forecast in forecasts]
+    low, high = 0.1 / forecasts[0].crowd.users, 1.0
+    while high > 1.003 * low:
+        bound = math.sqrt(low * high)
+        holds = np.mean([within(bound) for within in chances]) >= chance
+        low, high = (low, bound) if holds else (bound, high)
+    return high
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,12 +53,13 @@ def read(pilot: RoundSum[Sketch]) -> Reading:
     users = max(tallies.users, tallies.users_sd)
     size, part = _sizes(tallies, sketch.domain_size)
     pairs = max(users * float(part @ np.minimum(size, sketch.cap)), 1)
+    doubt = math.hypot(tallies.users_sd / users, 0.01 if sketch.cap == 1 else 0.05)
     table = sketch.table(pilot.total).astype(float)
     noise = sketch.table_variance * pilot.noise_excess
     if sketch.direct:
         count, items, weight = _direct(table[0], noise, pairs)
     else:
-        count, items, weight = _hashed(table, noise, pairs, sketch.slots)
+        count, items, weight = _hashed(table, noise, pairs, doubt, sketch.slots)
     halves = 2 if sketch.values else 1  # an item is taken to split evenly between its two slots
     share = np.minimum(halves * count / pairs, 1)
     return Reading(users / PILOT_SHARE, share, items / halves, weight, size, part)
@@ -71,7 +72,8 @@ def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
     the prior is on every user holding one item.
     """
     if tallies.sizes is None:
-        return np.ones(1), np.ones(1)
+        outside = max(tallies.outside - 2 * tallies.flags_sd, 0)
+        return np.ones(1), np.array([max(1 - outside / tallies.users, 0)])
     bins = min(int(np.searchsorted(SIZE_TOPS, domain_size)) + 1, len(SIZE_TOPS))
     tops, seen = np.minimum(SIZE_TOPS[:bins], domain_size), tallies.sizes[:bins]
     size = np.sqrt(tops * np.append(1, tops[:-1] + 1))
@@ -107,8 +109,13 @@ def _direct(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, 
     return count, np.ones((1, len(count))), np.ones(1)
 
 
-def _hashed(table: Floats, noise: float, pairs: float, slots: int) -> tuple[Floats, Floats, Floats]:
-    """(levels,) counts, (crowds, levels) slots at each, and (crowds,) weights."""
+def _hashed(
+    table: Floats, noise: float, pairs: float, doubt: float, slots: int
+) -> tuple[Floats, Floats, Floats]:
+    """(levels,) counts, (crowds, levels) slots at each, and (crowds,) weights.
+
+    ``doubt`` is the relative error in ``pairs``.
+    """
     rows, width = table.shape
     cells = np.abs(table.ravel())
     deviation = max(float(np.median(cells)) / 0.6745, math.sqrt(noise), 1.0)
@@ -118,10 +125,10 @@ def _hashed(table: Floats, noise: float, pairs: float, slots: int) -> tuple[Floa
     each = heads / max(len(head), 1)
     left = max(pairs - each * head.sum(), 0.02 * pairs)
     rate = np.geomspace(min(left / slots, deviation) / 10, _CLEAR * deviation, _LEVELS)
-    tails = _tails(rate, left, max(slots - heads, 1))
+    tails = _tails(rate, left, doubt * pairs / left, max(slots - heads, 1))
 
     # A cell is a compound Poisson number, so its characteristic function has a closed form.
-    angle = np.minimum(np.array([0.3, 0.6, 1.0, 1.5, 2.2]) / deviation, math.pi)
+    angle = np.minimum(np.array([0.3, 0.6, 1.0, 1.5, 2.2, 3.1]) / deviation, math.pi)
     fading, turning = np.outer(rate, 1 - np.cos(angle)), np.outer(rate, np.sin(angle))
     exponent = tails @ (np.exp(-fading) * np.cos(turning) - 1) / width
     expected = np.exp(exponent - noise * (1 - np.cos(angle)))
@@ -129,7 +136,7 @@ def _hashed(table: Floats, noise: float, pairs: float, slots: int) -> tuple[Floa
     gap = expected - waves.mean(axis=1)
     # Rows repeat the same users, so they count as one. The ridge allows for a rough model.
     covariance = np.cov(waves) / (len(rest) / rows)
-    covariance += np.diag(0.1 * np.diag(covariance) + 1 / len(rest) ** 2)
+    covariance += np.diag(0.02 * np.diag(covariance) + 1 / len(rest) ** 2)
     weight = _normalised(-np.sum(gap * np.linalg.solve(covariance, gap.T).T, axis=1) / 2)
 
     level, members = np.unique(np.rint(10 * np.log(head)), return_counts=True)
@@ -137,7 +144,7 @@ def _hashed(table: Floats, noise: float, pairs: float, slots: int) -> tuple[Floa
     return np.append(rate, np.exp(level / 10)), items, weight
 
 
-def _tails(rate: Floats, pairs: float, slots: float) -> Floats:
+def _tails(rate: Floats, pairs: float, doubt: float, slots: float) -> Floats:
     """(tails, levels) slots at each rate: power laws that end anywhere, some with a plateau."""
     draw = np.random.default_rng(0).random((6, _TAILS, 1))
     log, ends = np.log(rate), np.log(rate[[0, -1]])
@@ -146,8 +153,8 @@ def _tails(rate: Floats, pairs: float, slots: float) -> Floats:
     power = np.exp((2 * draw[1] - 1) * (log - top)) * (log <= top)
     plateau = np.exp(-((log - ends[0] - draw[2] * np.ptp(ends)) ** 2) / 0.2)
     mix = np.clip(3 * draw[3] - 1.5, 0, 1)
-    # Users may hold items outside the domain, and the number of pairs is noisy.
-    total = pairs * np.where(draw[4] < 0.2, draw[5], 0.85 + 0.3 * draw[5])
+    # Now and then the frequent slots took more of the pairs than they seemed to.
+    total = pairs * np.where(draw[4] < 0.05, draw[5], 1 + min(2 * doubt, 0.9) * (2 * draw[5] - 1))
     mass = (1 - mix) * power / power.sum(1)[:, None] + mix * plateau / plateau.sum(1)[:, None]
     items = total * mass / rate
     # The domain has room for only so many: drop the rarest, and give their pairs to the others.

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from fedfreq.errors import InputError
 from fedfreq.options import MAX_CAP, MAX_CELLS
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, Ask, RoundSum, Setting
@@ -14,21 +16,23 @@ from fedfreq.protocols.sketch.forecast import Forecast, Schedule
 from fedfreq.protocols.sketch.hashing import derive_salt
 from fedfreq.protocols.sketch.median import median
 from fedfreq.protocols.sketch.protocol import Sketch
-from fedfreq.protocols.sketch.sizing import SURE, Sizer
+from fedfreq.protocols.sketch.sizing import Sizer, clip_width
 
 DEFAULT_ROWS = 5
-SMALL_DOMAIN = 4096  # up to this many slots, a pilot would cost more than it could save
-FALLBACK_CAP, FALLBACK_CELLS = 8, 30_000
+FALLBACK_CAP, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
-_PILOT_CELLS, _MOST_PILOT_CELLS = 2000, 100_000
+_PILOT_CELLS, _MOST_PILOT_CELLS = 2048, 100_000
+_NOISELESS_PILOT_CAP = 64
+_CROWDS = 32  # how many readings of the pilot a target is checked against
 
 
 def wants_pilot(setting: Setting) -> bool:
     options = setting.options
-    if known_cap(setting) is None or options.target_error:
+    if options.target_error or known_cap(setting) is None:
         return True
-    return not options.width and _slots(setting) > SMALL_DOMAIN
+    # A pilot cannot repay itself on a domain that is hardly larger than its own sketch.
+    return not options.width and _slots(setting) > 2 * _pilot_cells(setting)
 
 
 def next_round(setting: Setting, past: Sequence[RoundSum[Sketch]]) -> Ask[Sketch] | None:
@@ -47,12 +51,15 @@ def next_round(setting: Setting, past: Sequence[RoundSum[Sketch]]) -> Ask[Sketch
 
 
 def known_cap(setting: Setting) -> int | None:
-    """The cap, unless a pilot has to choose it. Without noise, a high one costs nothing."""
+    """The cap, unless a pilot has to choose it."""
+    options = setting.options
     if setting.single_item:
         return 1
-    if setting.options.max_items or math.isfinite(setting.options.epsilon):
-        return setting.options.max_items
-    return min(len(setting.domain), MAX_CAP)
+    if options.max_items or math.isfinite(options.epsilon):
+        return options.max_items
+    # Without noise a high cap costs nothing, unless it is a narrow pilot that has to bear it.
+    sized = options.width or (_slots(setting) <= FALLBACK_CELLS and not options.target_error)
+    return _highest_cap(setting) if sized or _slots(setting) <= _PILOT_CELLS else None
 
 
 def rows_for(setting: Setting) -> int:
@@ -81,17 +88,12 @@ def sketch_for(
 
 
 def pilot_sketch(setting: Setting) -> Sketch:
-    """A pilot that has to choose the cap uses 1, and spends half its budget on the sizes."""
-    options, cap = setting.options, known_cap(setting)
-    cells = _PILOT_CELLS
-    if options.target_error:  # its sum is one of the rounds, so it has to be fine enough too
-        cells = min(max(round(2 / options.target_error), cells), _MOST_PILOT_CELLS)
-    elif options.width:
-        cells = min(cells, rows_for(setting) * options.width)
-    rows, width = _PILOT_ROWS, cells // _PILOT_ROWS
-    if options.estimator == "median":
+    """A pilot that has to choose the cap spends half of its budget on the users' sizes."""
+    rows, width = _PILOT_ROWS, _pilot_cells(setting) // _PILOT_ROWS
+    if setting.options.estimator == "median":
         rows, width = published.PILOT_ROWS, published.PILOT_WIDTH
-    return sketch_for(setting, PILOT, rows, width, cap or 1, 0.1 if cap else 0.5)
+    sizes_share = 0.1 if known_cap(setting) else 0.5
+    return sketch_for(setting, PILOT, rows, width, _pilot_cap(setting), sizes_share)
 
 
 def sizer_for(setting: Setting, crowd: Crowd, first: Sketch | None, excess: float) -> Sizer:
@@ -101,35 +103,73 @@ def sizer_for(setting: Setting, crowd: Crowd, first: Sketch | None, excess: floa
     return Sizer(crowd, schedule, partial(sketch_for, setting, 0), rows_for(setting))
 
 
+def cap_for(setting: Setting, sizer: Sizer) -> int:
+    if cap := known_cap(setting):
+        return cap
+    if math.isfinite(setting.options.epsilon):
+        return sizer.best_cap(setting.options.width)
+    # Keep the pilot's cap, so that its sum counts, if nobody in it came near that.
+    near = sizer.crowd.part[sizer.crowd.size > _NOISELESS_PILOT_CAP / 2].any()
+    return _highest_cap(setting) if near else _pilot_cap(setting)
+
+
+def _pilot_cap(setting: Setting) -> int:
+    unknown = 1 if math.isfinite(setting.options.epsilon) else _NOISELESS_PILOT_CAP
+    return known_cap(setting) or unknown
+
+
+def _highest_cap(setting: Setting) -> int:
+    return min(len(setting.domain), MAX_CAP)
+
+
+def _pilot_cells(setting: Setting) -> int:
+    """The pilot's sum may be one of the rounds, so it must suit the cap and the target too."""
+    options = setting.options
+    if options.width:
+        return min(_PILOT_CELLS, max(rows_for(setting) * options.width, 256))
+    fine = min(round(2 / (options.target_error or 1)), _MOST_PILOT_CELLS)
+    return max(_PILOT_CELLS, fine, _PILOT_ROWS * clip_width(_pilot_cap(setting) - 1))
+
+
 def _after_pilot(setting: Setting, first: RoundSum[Sketch]) -> Sketch:
     options, target = setting.options, setting.options.target_error
     reading = pilot.read(first)
     sizer = sizer_for(setting, reading.crowd(1, 0.5), first.protocol, first.noise_excess)
-    cap = known_cap(setting) or sizer.best_cap(options.width)
+    cap = cap_for(setting, sizer)
     if options.width:
         return sizer.build(sizer.rows, options.width, cap)
 
+    # Slots well below the largest error stay hidden among the others.
+    per_pair = reading.users / max(sizer.crowd.pairs(cap), 1)
     best = sizer.largest(cap)
     forecast = Forecast(sizer.crowd, sizer.schedule, best)
-    if target and (reachable := forecast.largest_error(best, SURE)) > target:
-        raise InputError(_unreachable(setting, forecast, target, reachable))
     error = target or max(forecast.largest_error(best), 1 / reading.users)
-    if options.estimator == "median":
-        shares = median([first], setting.domain).frequency
-        shares *= sizer.crowd.pairs(cap) / max(sizer.crowd.pairs(first.protocol.cap), 1e-9)
-        width = published.two_phase_width(shares, error, len(setting.domain))
-        return sizer.build(sizer.rows, width, cap)
-    # Slots below about half the largest error stay hidden among the others.
-    hidden = error / 2 * reading.users / max(sizer.crowd.pairs(cap), 1)
-    sizer = replace(sizer, crowd=reading.crowd(hidden, 0.9 if target else 0.7))
-    return sizer.for_target(cap, target) if target else sizer.ample(cap)
+    if target:
+        cautions = (np.arange(_CROWDS) + 0.5) / _CROWDS
+        crowds = [reading.crowd(2 * error * per_pair, caution) for caution in cautions]
+        sketch, reachable = sizer.for_target(cap, target, crowds)
+        if reachable > target:
+            raise InputError(_unreachable(setting, forecast, target, reachable))
+    else:
+        sketch = replace(sizer, crowd=reading.crowd(error * per_pair, 0.8)).ample(cap)
+    if options.estimator != "median":
+        return sketch
+    shares = median([first], setting.domain).frequency
+    shares *= sizer.crowd.pairs(cap) / max(sizer.crowd.pairs(first.protocol.cap), 1e-9)
+    # Where noise hides the head, the fitted law is flat and asks for more than any data needs.
+    worst = published.worst_case_width(error, reading.users) / min(per_pair, 1)
+    width = min(published.two_phase_width(shares, error, len(shares)), math.ceil(worst))
+    return sizer.build(sizer.rows, width, cap)
 
 
 def _without_pilot(setting: Setting) -> Sketch:
     """The size that was given, or one that suits most data, since nothing is known of this."""
     options, rows = setting.options, rows_for(setting)
-    cap = known_cap(setting) or min(FALLBACK_CAP, len(setting.domain))
-    width = options.width or FALLBACK_CELLS // rows
+    guess = FALLBACK_CAP if math.isfinite(options.epsilon) else MAX_CAP
+    cap = known_cap(setting) or min(guess, len(setting.domain))
+    if options.width or not wants_pilot(setting):
+        return sketch_for(setting, 0, rows, options.width or MAX_CELLS, cap)
+    width = max(FALLBACK_CELLS // rows, clip_width(cap - 1))
     if options.target_error:
         width = min(cap, FALLBACK_CAP) * published.worst_case_width(options.target_error, math.inf)
     return sketch_for(setting, 0, rows, width, cap)

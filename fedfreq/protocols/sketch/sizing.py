@@ -1,24 +1,32 @@
 """Chooses the cap and the sketch for a crowd, by the errors that `forecast` predicts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedfreq.options import MAX_CAP, MAX_CELLS
 from fedfreq.protocols.sketch.crowd import Crowd
-from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule
+from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule, error_bound
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.protocols.sketch.tallies import SIZE_TOPS
 
-SURE = 0.97  # a target is promised for 9 runs of 10; the rest is left for a misread pilot
-_NARROWEST = 64
+SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
+_FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
+_MARGIN = 1.15  # the forecast is that of an endless table under a known prior
+# On flat data the error falls off a cliff at some width, which a real decoder reaches later.
+_CLIFF = 1.7
 _CLIP_BIAS = 0.02
 _COLLISIONS = 0.25  # the variance that collisions may add, over that of the noise
 
 Build = Callable[[int, int, int], Sketch]
 """The noised sketch for (rows, width, cap), which is direct if that takes no more cells."""
+
+
+def clip_width(companions: float) -> int:
+    """The width at which the clip takes _CLIP_BIAS from a pair with so many companions."""
+    return math.ceil(companions / (2 * _CLIP_BIAS))
 
 
 @dataclass(frozen=True)
@@ -67,18 +75,28 @@ class Sizer:
         # Within a factor of two, one cell an item is worth its bytes: it has no collisions at all.
         return self._narrowest(cap, enough, direct.slots // 2) or direct
 
-    def for_target(self, cap: int, target: float) -> Sketch:
-        """The smallest sketch that meets the target, or else the most accurate one."""
+    def for_target(self, cap: int, target: float, crowds: Sequence[Crowd]) -> tuple[Sketch, float]:
+        """The smallest sketch that meets the target, or else the most accurate one, and the least
+        target that can be met. ``crowds`` are equally likely.
+        """
         direct = self.largest(cap)
-        forecast = Forecast(self.crowd, self.schedule, direct)
+        forecasts = [Forecast(crowd, self.schedule, direct) for crowd in crowds]
+
+        def holds(sketch: Sketch, margin: float, bound: float) -> bool:
+            narrower = replace(sketch, width=round(sketch.width / margin))
+            return bool(
+                np.mean([forecast.within(narrower)(bound) for forecast in forecasts]) >= SURE
+            )
 
         def enough(sketch: Sketch) -> bool:
-            return forecast.largest_error(sketch, SURE) <= target
+            return holds(sketch, _MARGIN, target) and holds(sketch, _CLIFF, 2 * target)
 
-        return self._narrowest(cap, enough, direct.slots - 1) or direct
+        reachable = error_bound(forecasts, direct, SURE)
+        found = self._narrowest(cap, enough, direct.slots - 1) if reachable <= target else None
+        return found or direct, reachable
 
     def _narrowest(self, cap: int, enough: Callable[[Sketch], bool], cells: int) -> Sketch | None:
-        low = max(math.ceil(self.crowd.companions(cap) / (2 * _CLIP_BIAS)), _NARROWEST)
+        low = max(clip_width(self.crowd.companions(cap)), _FEWEST_CELLS // self.rows)
         high = cells // self.rows
         if low > high or not enough(widest := self.build(self.rows, high, cap)):
             return None
