@@ -56,7 +56,7 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
     """
     top, claimed = ranking(truth.frequency)[:TOP], ranking(estimate.frequency)
     found: dict[str, float | None] = {
-        "max_error": float(np.abs(estimate.frequency - truth.frequency).max()),
+        "max_error": float(np.abs(_error(estimate.frequency, truth.frequency)).max()),
         # An item that ties with the last of the true top belongs to it as much.
         "top_recall": float(np.mean(truth.frequency[claimed[:TOP]] >= truth.frequency[top[-1]])),
     }
@@ -69,7 +69,7 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
             continue
         known = np.isfinite(true)
         for scope, which in (("", np.flatnonzero(known)), ("top_", top[known[top]])):
-            found[f"{scope}mse_{name}"] = float(np.mean((guess[which] - true[which]) ** 2))
+            found[f"{scope}mse_{name}"] = float(np.mean(_error(guess[which], true[which]) ** 2))
             found[f"constant_{scope}mse_{name}"] = float(np.var(true[which]))
         ranked = claimed[known[claimed]][:COVERED]
         found[f"coverage_{name}"] = None
@@ -77,3 +77,33 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
             held = (low[ranked] <= true[ranked] + 1e-12) & (true[ranked] <= high[ranked] + 1e-12)
             found[f"coverage_{name}"] = float(held.mean())
     return found
+
+
+def error_profile(estimate: Estimate, truth: Truth, threshold: float) -> dict[str, float]:
+    """Where the error lies: its tail over all items, and its MSE in three bands.
+
+    The bands are equal thirds, by true frequency, of the items that someone holds.
+    """
+    error = _error(estimate.frequency, truth.frequency)
+    q99, q999 = np.quantile(np.abs(error), (0.99, 0.999)).tolist()
+    found = {
+        "error_q99": q99,
+        "error_q999": q999,
+        # Counts are whole, so an error is often the threshold exactly; rounding must not decide.
+        "items_over_threshold": float(np.count_nonzero(np.abs(error) > threshold * (1 + 1e-9))),
+        "bias": float(error.mean()),
+    }
+    sides = {"frequency": error}
+    if estimate.mean is not None and truth.mean is not None:
+        sides["mean"] = _error(estimate.mean, truth.mean)
+    held = ranking(truth.frequency)[: np.count_nonzero(truth.frequency)]
+    for band, items in zip(("common", "middle", "rare"), np.array_split(held, 3), strict=True):
+        for name, side in sides.items() if len(items) else ():
+            found[f"{band}_mse_{name}"] = float(np.mean(side[items] ** 2))
+    return found
+
+
+def _error(guess: Floats, true: Floats) -> Floats:
+    """An exact answer scores 0, whatever the rounding of its division by the users."""
+    error = guess - true
+    return np.where(np.abs(error) < 1e-15, 0.0, error)

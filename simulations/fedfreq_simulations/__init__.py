@@ -4,10 +4,18 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedfreq_simulations.report import write_report
     from fedfreq_simulations.running import run
+    from fedfreq_simulations.studies.shipped import reproduce
+    from fedfreq_simulations.studies.sweeping import sweep
 
-__all__ = ["run"]
-_HOMES = {"run": "running"}
+__all__ = ["reproduce", "run", "sweep", "write_report"]
+_HOMES = {
+    "reproduce": "studies.shipped",
+    "run": "running",
+    "sweep": "studies.sweeping",
+    "write_report": "report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,14 +8,22 @@ import click
 import typer
 
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq_simulations.cli import node, query
+from fedfreq_simulations.cli import node, query, studies
 
 app = typer.Typer(
     help="Private federated frequency and key-value estimation on Flower.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (query.run, query.decode, node.check, node.ledger):
+for command in (
+    query.run,
+    query.decode,
+    studies.sweep,
+    studies.reproduce,
+    studies.report,
+    node.check,
+    node.ledger,
+):
     app.command()(command)
 
 

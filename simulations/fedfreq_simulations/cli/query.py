@@ -42,4 +42,7 @@ def decode(
 def _show(result: object, out: Path | None) -> None:
     print(result)
     if out:
+        from fedfreq_simulations.report import write_report
+
+        write_report(out)
         print(f"Written: {out}")

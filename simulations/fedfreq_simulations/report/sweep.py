@@ -1,0 +1,103 @@
+"""The report of a sweep."""
+
+from pathlib import Path
+from typing import Any
+
+from fedfreq_simulations.report import page
+from fedfreq_simulations.report.curves import MAX_LINES, MAX_PANELS, curves_figure
+from fedfreq_simulations.report.lines import default_plots, panels
+from fedfreq_simulations.report.run import TRUSTED
+from fedfreq_simulations.studies.columns import SETTINGS, words
+from fedfreq_simulations.studies.points import shown
+from fedfreq_simulations.studies.store import RESULTS, Sweep
+from fedfreq_simulations.studies.study import Plot
+
+_LISTED = 2000
+
+
+def sweep_page(folder: Path) -> str:
+    sweep = Sweep.read(folder)
+    about, summary = sweep.about, sweep.summary()
+    plots = [Plot(**figure) for figure in about["figures"]] or list(default_plots(sweep))
+    fixed = [
+        [words(name), shown(values[0])]
+        for name in SETTINGS
+        if len(values := sweep.table[name].unique().to_pylist()) == 1 and values[0] is not None
+    ]
+    listed = f"Means over the repeats. {RESULTS} has every trial and every measure."
+    if len(summary) > _LISTED + 1:
+        listed += f" Only the first {_LISTED:,} points are listed."
+    return page.page(
+        about["title"],
+        [
+            page.tag("p", about["about"]),
+            *page.warnings(sweep.notes()[:50]),
+            *(_figure(sweep, plot, number) for number, plot in enumerate(plots, 1)),
+            page.tag("h2", "What was simulated"),
+            page.terms(_account(sweep)),
+            page.tag("h2", "Results"),
+            page.tag("p", listed),
+            page.table(summary[: _LISTED + 1]),
+            page.folded("Settings of every trial", page.table([["setting", "value"], *fixed])),
+        ],
+    )
+
+
+def _figure(sweep: Sweep, plot: Plot, number: int) -> page.Html:
+    about = plot.title or f"{', '.join(map(words, plot.y))} against {words(plot.x)}"
+    drawn = panels(sweep, plot)
+    if not drawn:
+        return page.tag("p", f"No trial finished for the figure of {about}.")
+    if len(drawn) > MAX_PANELS or max(map(len, drawn.values())) > MAX_LINES:
+        return page.tag(
+            "p",
+            f"The figure of {about} would have over {MAX_PANELS} panels or {MAX_LINES} lines: "
+            "narrow it with `where` in the study's [[figures]], and give --resume.",
+        )
+    return page.image(curves_figure(plot, drawn, sweep.folder, f"figure-{number}"), about)
+
+
+def _account(sweep: Sweep) -> list[tuple[str, str]]:
+    rows = [row for group in sweep.by_point().values() for row in group]
+
+    def distinct(column: str, among: list[dict[str, Any]] = rows) -> list[Any]:
+        return sorted({row[column] for row in among} - {None})
+
+    def span(column: str, among: list[dict[str, Any]]) -> str:
+        values = distinct(column, among)
+        return " to ".join(dict.fromkeys(map(shown, (values[0], values[-1]))))
+
+    entries = [
+        (
+            "Released",
+            "Nothing here is private: trials are seeded, and are scored against the truth. "
+            "The guarantees below are those that an unseeded run with the same settings gives.",
+        ),
+        (
+            "Trials",
+            f"{len(sweep.about['points']):,} points, with {sweep.about['repeats']:,} repeats each. "
+            "A line is the mean of the repeats, and its band runs from the least to the greatest. "
+            "Estimators that share all other settings read the same sums.",
+        ),
+    ]
+    if False in distinct("masks"):
+        skipped = "Masks cancel exactly, so they were skipped unless `masks` was set. "
+        entries.append(("Masks", skipped + "Bytes and cryptographic work are counted in full."))
+    noised = [row for row in rows if row["epsilon_spent"] is not None]
+    for protocol, trust, adjacency in sorted(
+        {(r["protocol"], r["trust"], r["adjacency"]) for r in noised}
+    ):
+        among = [
+            r
+            for r in noised
+            if (r["protocol"], r["trust"], r["adjacency"]) == (protocol, trust, adjacency)
+        ]
+        hidden = "replacing" if adjacency == "replace" else "adding or removing"
+        said = (
+            f"Promised epsilon {span('epsilon', among)}; spent {span('epsilon_spent', among)} with "
+            f"delta {span('delta_spent', among)}, for {hidden} one user. Trusted: {TRUSTED[trust]}"
+        )
+        entries.append((f"{protocol}, {trust} noise", said))
+    if len(noised) < len(rows):
+        entries.append(("No noise", "Trials at epsilon inf give no differential privacy."))
+    return [*entries, ("Versions", "; ".join(distinct("versions")))]

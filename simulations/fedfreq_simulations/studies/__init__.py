@@ -1,0 +1,1 @@
+"""Sweeps over settings, and the studies that ship with fedfreq."""

@@ -1,0 +1,124 @@
+"""From a study's axes and cases to its points: every combination of settings, checked."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedfreq.errors import InputError
+from fedfreq.options import Options
+from fedfreq.protocols.registry import estimator_named, protocol_named
+from fedfreq_simulations.studies.columns import COLUMNS, NOT_SETTINGS, OPTIONS, SETTINGS
+
+SIZINGS = ("worst-case", "instance")
+DEFAULT_THRESHOLD = 0.001
+
+
+@dataclass(frozen=True)
+class Point:
+    """``labels`` is its place on each axis. ``settings`` has every entry of SETTINGS."""
+
+    labels: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def count(table: Mapping[str, Any]) -> int:
+    """How many points ``table`` spans, without making them."""
+    return math.prod(
+        sum(count(value) if isinstance(value, Mapping) else 1 for value in values)
+        for name, values in table.items()
+        if is_axis(name, values)
+    )
+
+
+def points(table: Mapping[str, Any]) -> Iterator[Point]:
+    for labels, given in _expand(list(table.items()), {}, {}):
+        try:
+            settings = _checked(given)
+        except InputError as error:
+            raise InputError(f"at {describe(labels)}: {error}" if labels else str(error)) from None
+        yield Point({name: _label(settings.get(name, at)) for name, at in labels.items()}, settings)
+
+
+def describe(labels: Mapping[str, Any]) -> str:
+    """Names speak for themselves, and numbers follow their axis: `hybrid, width 500`."""
+
+    def one(axis: str, at: Any) -> str:
+        named = isinstance(at, str) and at != "inf"
+        return at if named else f"{axis.replace('_', ' ')} {shown(at)}"
+
+    return ", ".join(one(axis, at) for axis, at in labels.items())
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,.0f}" if 100 <= abs(value) < math.inf else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def is_axis(name: str, values: Any) -> bool:
+    if not isinstance(values, list | tuple | range):
+        return False
+    return key(name) != "value_range" or any(isinstance(v, list | tuple) for v in values)
+
+
+def key(name: str) -> str:
+    return str(name).replace("-", "_")
+
+
+def _expand(
+    entries: list[tuple[str, Any]], labels: dict[str, Any], given: dict[str, Any]
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """A list is an axis. A table in a list sets several things at once, and may hold lists too."""
+    if not entries:
+        yield labels, given
+        return
+    (name, values), rest = entries[0], entries[1:]
+    name = key(name)
+    if name in labels:
+        raise InputError(f"{name} is an axis, so nothing else may set it")
+    if not is_axis(name, values):
+        yield from _expand(rest, labels, given | {name: values})
+        return
+    places = [v.get("name") if isinstance(v, Mapping) else v for v in values]
+    if not places or len(set(map(repr, places))) < len(places):
+        raise InputError(f"the axis {name} needs one or more values, each with its own name")
+    for value, place in zip(values, places, strict=True):
+        if not isinstance(value, Mapping):
+            yield from _expand(rest, labels | {name: place}, given | {name: value})
+            continue
+        if name in COLUMNS or not isinstance(place, str):
+            raise InputError(
+                f"each table of the axis {name} needs a name as text, and the axis itself a name "
+                "that is no setting or column"
+            )
+        inner = [entry for entry in value.items() if entry[0] != "name"]
+        yield from _expand(inner + rest, labels | {name: place}, given)
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    for name in given.keys() & NOT_SETTINGS:
+        raise InputError(f"{name.replace('_', '-')} is no setting of a trial")
+    own: dict[str, Any] = {name: given.get(name) for name in SETTINGS.keys() - OPTIONS.keys()}
+    options = Options.of({name: value for name, value in given.items() if name not in own})
+    estimator_named(protocol_named(options.protocol), options.estimator)
+    if not own["data"] or not isinstance(own["data"], str):
+        raise InputError("data must name a file, a built-in set or one of the study's inputs")
+    if not isinstance(own["masks"], bool | None):
+        raise InputError(f"masks must be true or false, not {own['masks']!r}")
+    if own["sizing"] and not (own["sizing"] in SIZINGS and options.target_error):
+        raise InputError(f"sizing must be {' or '.join(SIZINGS)}, and needs a target-error")
+    if own["threshold"] is None:
+        own["threshold"] = options.target_error or DEFAULT_THRESHOLD
+    if type(own["threshold"]) not in (int, float) or not 0 <= own["threshold"] <= 1:
+        raise InputError(f"threshold must be a number from 0 to 1, not {own['threshold']!r}")
+    settings = {name: own[name] if name in own else getattr(options, name) for name in SETTINGS}
+    ends = options.value_range and " ".join(map(repr, options.value_range))
+    return settings | {"value_range": ends, "masks": bool(own["masks"])}
+
+
+def _label(value: Any) -> Any:
+    """Strict JSON has no infinity. An empty value left the setting to fedfreq."""
+    return "auto" if value is None else "inf" if value == math.inf else value

@@ -1,0 +1,195 @@
+"""One trial: collect one query's sums, and read them with each estimator."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from fedfreq.errors import FedfreqError
+from fedfreq.node.simulated import World
+from fedfreq.options import Options
+from fedfreq.protocols.base import PILOT
+from fedfreq.results.evaluation import Truth, error_profile
+from fedfreq.results.result import Result, versions
+from fedfreq.summation import traffic
+from fedfreq_simulations import shortcut
+from fedfreq_simulations.grids.local import LocalGrid
+from fedfreq_simulations.studies.columns import COLUMNS, OPTIONS, RESOLVED
+from fedfreq_simulations.studies.points import Point
+from fedfreq_simulations.studies.study import Study
+from fedfreq_strategies import simulated
+from fedfreq_strategies.query import Query
+from fedfreq_strategies.strategy import new_query_id
+
+FILE_SETTINGS = ("data", "domain")
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A row for each estimator, and their estimates if the study keeps them."""
+
+    rows: list[Row]
+    estimates: list[pyarrow.Table] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """``points``, by their number in the study, differ on the axis `estimator` alone.
+
+    The first of them sets the query, where a size depends on who will read the sums.
+    """
+
+    number: int
+    repeat: int
+    seed: int
+    points: dict[int, Point]
+    keep_estimates: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return next(iter(self.points.values())).settings
+
+    def run(self, paths: Mapping[str, Path]) -> Outcome:
+        """Whatever a protocol or an estimator raises becomes a failed row."""
+        try:
+            world = self._world(paths)
+            began = time.process_time()
+            query = _masked(world) if self.settings["masks"] else shortcut.collect(world)
+            shared = {"collect_cpu_seconds": time.process_time() - began, **_costs(world, query)}
+        except Exception as error:
+            return self.failed(error)
+        outcome = Outcome([])
+        for number, point in self.points.items():
+            row = self._row(number) | shared
+            try:
+                began = time.process_time()
+                result = shortcut.read(world, query, point.settings["estimator"])
+                row["decode_cpu_seconds"] = time.process_time() - began
+                row |= _scores(result, point.settings["threshold"])
+                if self.keep_estimates:
+                    outcome.estimates.append(self._estimates(result, number))
+            except Exception as error:
+                row |= _failure(error)
+            outcome.rows.append(row)
+        return outcome
+
+    def failed(self, error: Exception) -> Outcome:
+        return Outcome([self._row(number) | _failure(error) for number in self.points])
+
+    def _world(self, paths: Mapping[str, Path]) -> World:
+        data, options = located(self.settings, paths)
+        world = World(data, replace(options, seed=self.seed), new_query_id())
+        if not self.settings["sizing"]:
+            return world
+        width = _oracle_width(world, self.settings["sizing"], self.settings["target_error"])
+        return replace(world, given=replace(world.given, width=width, target_error=None))
+
+    def _row(self, number: int) -> Row:
+        point = self.points[number]
+        return {
+            "trial": self.number,
+            "point": number,
+            "repeat": self.repeat,
+            "seed": self.seed,
+            **{axis: at for axis, at in point.labels.items() if axis not in COLUMNS},
+            **{f"asked_{k}" if k in RESOLVED else k: v for k, v in point.settings.items()},
+            "sized_for": self.settings["estimator"],
+            "versions": ", ".join(f"{name} {at}" for name, at in versions().items()),
+        }
+
+    def _estimates(self, result: Result, point: int) -> pyarrow.Table:
+        table = result.table(with_truth=True)
+        for name, number in (("point", point), ("trial", self.number)):
+            table = table.add_column(0, name, pyarrow.repeat(number, len(table)))
+        return table
+
+
+def trials(study: Study) -> list[Trial]:
+    """Repeat r has the seed ``study.seed + r`` at every point, so points meet the same users."""
+    groups: dict[str, dict[int, Point]] = {}
+    for number, point in enumerate(study.points):
+        groups.setdefault(repr(point.labels | {"estimator": None}), {})[number] = point
+    plan = [(repeat, group) for repeat in range(study.repeats) for group in groups.values()]
+    return [
+        Trial(number, repeat, study.seed + repeat, group, study.keep_estimates)
+        for number, (repeat, group) in enumerate(plan)
+    ]
+
+
+def located(settings: Mapping[str, Any], paths: Mapping[str, Path]) -> tuple[str, Options]:
+    """A point's data and options, with this machine's paths in place of the study's names."""
+    found = {**settings} | {
+        n: str(paths[settings[n]]) for n in FILE_SETTINGS if settings[n] in paths
+    }
+    return found["data"], Options.of({name: found[name] for name in OPTIONS})
+
+
+def _oracle_width(world: World, sizing: str, target_error: float) -> int:
+    """The published rules, given what no server knows: the users and their true frequencies."""
+    from fedfreq.protocols.sketch.published import instance_width, worst_case_width
+
+    truth = Truth.of([world.dataset.users], len(world.dataset.domain))
+    if sizing == "instance":
+        return instance_width(truth.frequency, target_error)
+    return worst_case_width(target_error, truth.users)
+
+
+def _masked(world: World) -> Query:
+    grid = LocalGrid("fedfreq.client_app:app", world.population.nodes, world)
+    return simulated.collect(world, grid, None)
+
+
+def _costs(world: World, query: Query) -> Row:
+    """The sizes as the query resolved them, and a counted node's cryptographic work."""
+    terms = [past.terms for past in query.rounds if past.cohort != PILOT]
+    largest = max(terms or [query.rounds[0].terms], key=lambda one: one.cohort.size)
+    exchanges = mask_bytes = 0
+    for past in query.rounds:
+        each = traffic(past.terms.cohort, past.terms.layout, past.terms.secure)
+        exchanges += each.key_exchanges * len(past.counted)
+        mask_bytes += each.mask_bytes * len(past.counted)
+    nodes = max(len(np.unique(np.concatenate([past.counted for past in query.rounds]))), 1)
+    return {
+        "users": world.dataset.users.total,
+        "nodes": world.population.nodes,
+        "node_users": world.options.node_users,
+        "rounds": query.setting.cohorts,
+        "cohort_size": largest.cohort.size,
+        "neighbours": largest.cohort.neighbours if largest.secure else None,
+        "cells": largest.layout.length,
+        "bits": largest.layout.bits,
+        "rounds_failed": sum(bool(past.failure) for past in query.rounds),
+        "key_exchanges_per_node": exchanges / nodes,
+        "mask_bytes_per_node": mask_bytes / nodes,
+    }
+
+
+_FACTS = (
+    *("status", "trust", "adjacency", "pilot", "rows", "width", "one_cell_an_item", "max_items"),
+    *("variant", "passes", "noise_sigma", "upload_bytes_per_node", "download_bytes_per_node"),
+)
+
+
+def _scores(result: Result, threshold: float) -> Row:
+    info, truth = result.info, result.truth
+    assert truth is not None
+    scores = {
+        **{name: info.get(name) for name in _FACTS},
+        "epsilon_spent": info["epsilon"],
+        "delta_spent": info["delta"],
+        "users_counted": truth.users,
+        "pairs_left_out": truth.pairs_left_out,
+        **info["simulation"]["error"],
+        **error_profile(result.estimate, truth, threshold),
+    }
+    return {k: COLUMNS[k](v) for k, v in scores.items() if k in COLUMNS and v is not None}
+
+
+def _failure(error: Exception) -> Row:
+    kind = "" if isinstance(error, FedfreqError) else f"{type(error).__name__}: "
+    return {"status": "failed", "error": kind + " ".join(str(error).split())}
