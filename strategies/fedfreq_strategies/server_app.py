@@ -4,15 +4,17 @@ import logging
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedfreq.errors import InputError
+from fedfreq.data import builtin
+from fedfreq.errors import FedfreqError, InputError
 from fedfreq.node.simulated import World
 from fedfreq.options import Options, flag
 from fedfreq.protocols.registry import protocol_named
-from fedfreq.results.folder import claimed
+from fedfreq.results.folder import RUN, claimed
 from fedfreq.results.result import Result
 
 from . import account, saved, simulated
@@ -24,52 +26,94 @@ app = ServerApp()
 
 _SIMULATION_ONLY = ("users", "keys", "dropout", "node_column", "round_column")
 _NODES_OWN = ("user", "item", "count", "delimiter")
+_TWO_NODES = (
+    "Two nodes cannot withstand a colluder, so this run assumes none, and deployed nodes would "
+    "refuse it. Add --federation-config num-supernodes=4."
+)
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """`flwr run` exits 0 whatever happens, so the log ends with FINISHED or FAILED."""
     settings = dict(context.run_config)
-    out, data = str(settings.pop("out", "")), str(settings.pop("data", ""))
-    began = time.perf_counter()
     try:
-        folder = Path(out) if out else Path.home() / "fedfreq-runs" / str(context.run_id)
-        if not folder.is_absolute():
-            raise InputError(f"out must be an absolute path on the server's machine, not {out!r}")
+        folder = _folder(str(settings.pop("out")), settings["resume"] is True, context.run_id)
         log.info("fedfreq: results go to %s", folder)
-        with claimed(folder, settings.get("resume") is True):
-            options = Options.of(settings)
-            query_id = saved.saved_id(folder) or new_query_id()
-            # Flower gives this grid to simulations alone. Nodes do not rely on the server's word.
-            simulating = type(grid).__name__ == "InMemoryGrid"
-            result = (_simulate if simulating else _deploy)(grid, data, options, folder, query_id)
-            result.finish("flower-simulation" if simulating else "flower", began, folder)
+        result = _query(grid, settings, folder)
     except Exception as error:
-        # `flwr run` exits 0 whatever happens here, so the log has to be plain about it.
-        log.error("fedfreq: FAILED: %s", error)
-        raise
+        log.error("fedfreq: FAILED: %s", error, exc_info=not isinstance(error, FedfreqError))
+        # Flower marks the run as failed only if this raises, and prints the traceback last.
+        raise FedfreqError(f"fedfreq: FAILED: {error}") from None
     for line in [*str(result).splitlines(), f"fedfreq: FINISHED: results are in {folder}"]:
         log.info("%s", line)
 
 
-def _simulate(grid: Grid, data: str, options: Options, folder: Path, query_id: str) -> Result:
-    data = data or ("power-law" if protocol_named(options.protocol).local else "names")
-    nodes = len(wait_for_nodes(grid, options.nodes, options.timeout))
-    world = World(data, options if options.node_column else replace(options, nodes=nodes), query_id)
-    if world.population.nodes != nodes:
-        raise InputError(f"the data has {world.population.nodes} nodes: set num-supernodes to that")
-    query = simulated.collect(world, grid, folder, world.describe())
-    result = account.read(query)
-    simulated.add_truth(result, world, query.rounds)
+def _folder(out: str, resume: bool, run_id: int) -> Path:
+    folder = _absolute("out", out or f"~/fedfreq-runs/{run_id}")
+    if resume and not (folder / RUN).exists():  # starting afresh would ask every user again
+        raise InputError(f"there is no run to resume in {folder}: give the run's own out")
+    return folder
+
+
+def _absolute(name: str, given: str) -> Path:
+    """A relative path would start wherever the SuperLink did, and might find another file."""
+    path = Path(given).expanduser()
+    if not path.is_absolute():
+        raise InputError(f"{name} must be an absolute path on the server's machine, not {given!r}")
+    return path
+
+
+def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
+    began = time.perf_counter()
+    # Flower gives this grid to simulations alone. Nodes do not rely on the server's word.
+    simulating = type(grid).__name__ == "InMemoryGrid"
+    with claimed(folder, settings["resume"] is True):
+        for name in ("data", "domain"):
+            if settings[name] not in ("", *builtin.NAMES):
+                settings[name] = str(_absolute(name, str(settings[name])))
+        query_id = saved.saved_id(folder) or new_query_id()
+        result = (_simulate if simulating else _deploy)(grid, settings, folder, query_id)
+        result.finish("flower-simulation" if simulating else "flower", began, folder)
     return result
 
 
-def _deploy(grid: Grid, data: str, options: Options, folder: Path, query_id: str) -> Result:
-    if data or not options.domain:
+def _simulate(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str) -> Result:
+    data = settings.pop("data")
+    options = Options.of(settings)
+    data = data or ("power-law" if protocol_named(options.protocol).local else "names")
+    nodes = len(wait_for_nodes(grid, None, options.timeout))
+    if options.nodes not in (None, nodes):
+        raise InputError(
+            f"Flower has {nodes} nodes: add --federation-config num-supernodes={options.nodes}"
+        )
+    if not options.node_column:
+        options = replace(options, nodes=nodes)
+    # Two nodes are Flower's default, which an app cannot change.
+    if pair := nodes == 2 and settings["colluders"] == "" and options.aggregation == "secure":
+        options = replace(options, colluders=0)
+    world = World(data, options, query_id)
+    if (held := world.population.nodes) != nodes:
+        raise InputError(
+            f"the data has {held} nodes: add --federation-config num-supernodes={held}"
+        )
+    query = simulated.collect(world, grid, folder, world.describe())
+    result = account.read(query)
+    simulated.add_truth(result, world, query.rounds)
+    if pair and not query.protocol.local:
+        result.info["warnings"].append(_TWO_NODES)
+    return result
+
+
+def _deploy(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str) -> Result:
+    if settings.pop("data") or not settings["domain"]:
         raise InputError("deployed nodes read their own data: give domain, and not data")
+    options = Options.of(settings)
     for name in (*_SIMULATION_ONLY, *_NODES_OWN):
         if getattr(options, name):
             place = "each node's --node-config" if name in _NODES_OWN else "simulations"
             raise InputError(f"{flag(name)[2:]} belongs to {place}")
-    strategy = FedFreq(options.domain, **options.as_json())
+    if options.value not in (None, "none"):
+        raise InputError("value belongs to each node's --node-config; here it can only be 'none'")
+    strategy = FedFreq(settings["domain"], **options.as_json())
     strategy.summary()
     return account.read(strategy.collect(grid, folder, query_id))

@@ -1,0 +1,1 @@
+"""Runnable examples. Each folder is a Flower app of its own."""
