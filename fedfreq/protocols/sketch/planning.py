@@ -18,7 +18,7 @@ from fedfreq.protocols.sketch.median import median
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.protocols.sketch.sizing import Sizer, clip_width
 
-DEFAULT_ROWS = 5
+DEFAULT_ROWS = 7  # at equal cells and epsilon, more rows gain little and cost time and clipping
 FALLBACK_CAP, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
@@ -146,7 +146,7 @@ def _after_pilot(setting: Setting, first: RoundSum[Sketch]) -> Sketch:
     error = target or max(forecast.largest_error(best), 1 / reading.users)
     if target:
         cautions = (np.arange(_CROWDS) + 0.5) / _CROWDS
-        crowds = [reading.crowd(2 * error * per_pair, caution) for caution in cautions]
+        crowds = [reading.crowd(1, caution) for caution in cautions]
         sketch, reachable = sizer.for_target(cap, target, crowds)
         if reachable > target:
             raise InputError(_unreachable(setting, forecast, target, reachable))
@@ -172,7 +172,8 @@ def _without_pilot(setting: Setting) -> Sketch:
     width = max(FALLBACK_CELLS // rows, clip_width(cap - 1))
     if options.target_error:
         width = min(cap, FALLBACK_CAP) * published.worst_case_width(options.target_error, math.inf)
-    return sketch_for(setting, 0, rows, width, cap)
+    # These rounds then measure the sizes well enough for the result to say what the cap left out.
+    return sketch_for(setting, 0, rows, width, cap, 0.02 if known_cap(setting) else 0.2)
 
 
 def _unreachable(setting: Setting, forecast: Forecast, target: float, reachable: float) -> str:
