@@ -4,13 +4,15 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedfreq_simulations.planner import plan
     from fedfreq_simulations.report import write_report
     from fedfreq_simulations.running import run
     from fedfreq_simulations.studies.shipped import reproduce
     from fedfreq_simulations.studies.sweeping import sweep
 
-__all__ = ["reproduce", "run", "sweep", "write_report"]
+__all__ = ["plan", "reproduce", "run", "sweep", "write_report"]
 _HOMES = {
+    "plan": "planner",
     "reproduce": "studies.shipped",
     "run": "running",
     "sweep": "studies.sweeping",

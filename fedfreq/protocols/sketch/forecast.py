@@ -22,6 +22,7 @@ EXACT = 0.02  # under this variance a whole count is read without error
 
 _WHOLE = 12  # counts below this are modelled one by one
 _GROWTH = 1.2
+_CAP_DOUBT = 0.4  # the relative error in reckoning an item's loss from the users' sizes alone
 _SCORES = np.linspace(-6, 6, 37)
 _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 
@@ -44,10 +45,13 @@ class Schedule:
 
 
 class Forecast:
-    """Errors of sketches that have the cap and the slots of ``sketch``."""
+    """Errors of sketches that have the slots of ``sketch``, and its cap unless one is given."""
 
-    def __init__(self, crowd: Crowd, schedule: Schedule, sketch: Sketch) -> None:
-        self.crowd, self.schedule, self.cap = crowd, schedule, sketch.cap
+    restores_cap = True
+    """The estimator adds back what it reckons that the cap took."""
+
+    def __init__(self, crowd: Crowd, schedule: Schedule, sketch: Sketch, cap: int = 0) -> None:
+        self.crowd, self.schedule, self.cap = crowd, schedule, cap or sketch.cap
         self._asked = 1 - schedule.pilot_share
         self._halves = 2 if sketch.values else 1
         kept = self._asked * crowd.holders(self.cap)
@@ -78,12 +82,25 @@ class Forecast:
                 break
         return variance
 
+    def item_variance(self, sketch: Sketch, count: Floats) -> Floats:
+        """The variance in measuring an item that has each of the (counts,)."""
+        return np.full(len(count), self._halves * self.variance(sketch))
+
     def within(self, sketch: Sketch) -> Callable[[float], float]:
         """The chance that every frequency is right to within a bound, as a function of that."""
-        law, variance = self._items, self._halves * max(self.variance(sketch), EXACT)
-        error = np.abs(law.errors(variance) / self._asked - self._lost[:, None])
-        # The floor smooths over the steps between the scores.
-        spread = np.sqrt(self._further_variance(sketch) + 0.02 * variance)[:, None]
+        law, lost = self._items, self._lost
+        variance = np.maximum(self.item_variance(sketch, law.count), EXACT)
+        error = law.errors(variance) / self._asked
+        further = self._further_variance(sketch)
+        if self.restores_cap:  # scaling a count up scales its error, and rests on a model
+            scale = 1 + lost * self._asked / np.maximum(law.count, 1)
+            error, further = error * scale[:, None], further * scale**2 + (_CAP_DOUBT * lost) ** 2
+        else:
+            error = error - lost[:, None]
+        # Each score stands for those around it, so smooth over the step to the nearer neighbour.
+        steps = np.pad(np.abs(np.diff(error)), ((0, 0), (1, 1)), "edge")
+        step = np.minimum(steps[:, 1:], steps[:, :-1])
+        error, spread = np.abs(error), np.sqrt(further[:, None] + step**2 / 6 + 1e-4)
         # Nothing tells apart two slots that have the same cells and signs.
         twins = 0.0 if sketch.direct else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
 
@@ -182,9 +199,12 @@ class _Law:
         count = np.bincount(level, items * count)[used] / merged[used]
         return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (0.11 * count) ** 2))
 
-    def errors(self, variance: float) -> Floats:
-        """(counts, scores) the posterior mean's error, when the measurement's is that score."""
-        measured = self.count[:, None] + math.sqrt(variance) * _SCORES
+    def errors(self, variance: float | Floats) -> Floats:
+        """(counts, scores) the posterior mean's error, when the measurement's is that score.
+
+        ``variance`` is the measurement's: one for all, or (counts,).
+        """
+        measured = self.count[:, None] + np.outer(np.sqrt(variance), _SCORES)
         gap, total = measured[..., None] - self.count, variance + self.blur
         log = np.log(self.items / np.sqrt(total)) - gap**2 / (2 * total)
         weight = np.exp(np.maximum(log - log.max(axis=-1, keepdims=True), -50))

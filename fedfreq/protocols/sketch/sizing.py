@@ -24,6 +24,11 @@ Build = Callable[[int, int, int], Sketch]
 """The noised sketch for (rows, width, cap), which is direct if that takes no more cells."""
 
 
+def caps(domain_size: int) -> list[int]:
+    """The caps worth trying: the tops of the bins in which sizes are tallied."""
+    return sorted({min(int(top), domain_size, MAX_CAP) for top in SIZE_TOPS})
+
+
 def clip_width(companions: float) -> int:
     """The width at which the clip takes _CLIP_BIAS from a pair with so many companions."""
     return math.ceil(companions / (2 * _CLIP_BIAS))
@@ -44,7 +49,7 @@ class Sizer:
         """The cap with the least error: noise grows as its root, while fewer items are lost."""
         unit = self.build(self.rows, width, 1) if width else self.largest(1)
         best, least, worse = 1, math.inf, 0
-        for cap in np.unique(np.minimum(SIZE_TOPS, min(unit.domain_size, MAX_CAP))).tolist():
+        for cap in caps(unit.domain_size):
             sketch = replace(unit, cap=cap, table_variance=cap * unit.table_variance)
             forecast = Forecast(self.crowd, self.schedule, sketch)
             error = forecast.largest_error(sketch)

@@ -8,7 +8,7 @@ import click
 import typer
 
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq_simulations.cli import node, query, studies
+from fedfreq_simulations.cli import node, plan, query, studies
 
 app = typer.Typer(
     help="Private federated frequency and key-value estimation on Flower.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     query.run,
     query.decode,
+    plan.plan,
     studies.sweep,
     studies.reproduce,
     studies.report,

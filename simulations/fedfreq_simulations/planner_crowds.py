@@ -1,0 +1,50 @@
+"""The crowds that a plan is made for: an assumed law, or a sample of the data."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.data import builtin
+from fedfreq.data.datasets import Dataset, load_dataset
+from fedfreq.options import Options
+from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.randomness import generator
+from fedfreq.results.evaluation import Truth
+
+
+def assumed(users: int, domain_size: int, zipf: float, items_per_user: float) -> Crowd:
+    """Item i is drawn in proportion to i^-zipf, and the users' sizes are geometric."""
+    share = np.arange(1.0, domain_size + 1) ** -zipf
+    size = np.arange(1, min(int(30 * items_per_user), domain_size) + 1)
+    part = (1 - 1 / items_per_user) ** (size - 1) / items_per_user
+    part[-1] += 1 - part.sum()
+    return Crowd.of(users, share / share.sum(), np.ones(domain_size), *_binned(size, part))
+
+
+def sample(data: Any, options: Options) -> Dataset:
+    """All of the data, whatever number of users the plan is for."""
+    names = isinstance(data, str) and data == "names"
+    whole = replace(options, users=int(builtin.first_names()[1].sum()) if names else None)
+    return load_dataset(data, whole, generator(0))
+
+
+def like(dataset: Dataset, users: int) -> Crowd:
+    """So many users, with the frequencies and the sizes of those in the data set."""
+    held = dataset.users
+    part = np.bincount(held.sizes, held.count, minlength=2)[1:] / held.total
+    size, part = _binned(np.arange(1, len(part) + 1), part)
+    frequency = Truth.of([held], len(dataset.domain)).frequency
+    # An item's frequency is piecewise linear in its share, with a knot where a bin saturates.
+    knots = np.append(0, 1 / size[::-1])
+    share = np.interp(frequency, np.minimum(np.outer(knots, size), 1) @ part, knots)
+    return Crowd.of(users, share, np.ones(len(share)), size, part)
+
+
+def _binned(size: Ints, part: Floats) -> tuple[Floats, Floats]:
+    """Merge the sizes that lie within 10% of each other."""
+    level = np.rint(10 * np.log(size)).astype(np.int64)
+    merged = np.bincount(level, part).astype(float)
+    used = merged > 1e-12
+    return np.bincount(level, part * size)[used] / merged[used], merged[used]

@@ -1,0 +1,7 @@
+"""The options of a run that a plan takes too. `fedfreq --help` reads this, so it imports nothing."""
+
+READING = ("user", "item", "value", "count", "delimiter", "value_range", "domain", "keys")
+SETTINGS = (
+    *("users", "nodes", "node_users", "rounds", "cohort_size", "max_items", "target_error"),
+    *("epsilon", "delta", "adjacency", "colluders", "max_dropout"),
+)
