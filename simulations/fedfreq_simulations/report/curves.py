@@ -9,16 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from fedfreq.arrays import Floats
 from fedfreq_simulations.report.drawing import COLOURS, drawable, log_ticks, number, save, styled
 from fedfreq_simulations.report.lines import Line, is_number
 from fedfreq_simulations.studies.columns import MEASURES, words
 from fedfreq_simulations.studies.points import shown
-from fedfreq_simulations.studies.store import mean
 from fedfreq_simulations.studies.study import Plot
 
 MAX_PANELS, MAX_LINES = 6, 24
 _DASHES = ("--", ":", "-.")
-_MARKERS = "s^vD"
+_MARKERS = "os^vD"
+_TICKED = 5
 _LOG_FROM = 8  # an axis whose values span this ratio is logarithmic
 
 
@@ -27,7 +28,7 @@ def curves_figure(plot: Plot, panels: dict[str, dict[str, Line]], folder: Path, 
     across = len(panels) if len(panels) > 1 else len(cells) if len(cells) < 4 else 2
     down = -(-len(cells) // across)
     styles = _styles({name: line for lines in panels.values() for name, line in lines.items()})
-    width = max(3.5 * across, 6.5)
+    width = max(3.5 * across, 8.0)
     with styled():
         figure = Figure((width, 2.7 * down + 0.9 + 0.04 * len(styles)), layout="constrained")
         legend: dict[str, Any] = {}
@@ -45,22 +46,22 @@ def curves_figure(plot: Plot, panels: dict[str, dict[str, Line]], folder: Path, 
 
 
 def _styles(lines: dict[str, Line]) -> dict[str, dict[str, Any]]:
-    """A colour for each method. fedfreq's own estimator is solid, and the others are broken."""
+    """fedfreq's own estimator is solid, and the others are broken.
+
+    Where several methods are each read by the same estimators, a method keeps one colour.
+    """
     methods = list(dict.fromkeys(line.method for line in lines.values()))
-    others = list(
-        dict.fromkeys(line.estimator for line in lines.values() if line.estimator != "bayes")
-    )
+    estimators = list(dict.fromkeys(["bayes", *(line.estimator for line in lines.values())]))
+    paired = len(methods) > 1 and len(lines) % len(methods) == 0
     styles = {}
-    for name, line in lines.items():
-        other = -1 if line.estimator == "bayes" else others.index(line.estimator)
-        colour = methods.index(line.method) if len(methods) > 1 else other + 1
+    for place, name in enumerate(sorted(lines, key=lambda name: lines[name].estimator != "bayes")):
+        kind = estimators.index(lines[name].estimator)
+        lap, colour = divmod(methods.index(lines[name].method) if paired else place, len(COLOURS))
         styles[name] = {
-            "color": COLOURS[colour % len(COLOURS)],
-            "linestyle": "-" if other < 0 else _DASHES[other % len(_DASHES)],
-            "marker": "o"
-            if other < 0
-            else _MARKERS[(other + colour // len(COLOURS)) % len(_MARKERS)],
-            "linewidth": 1.8 if other < 0 else 1.3,
+            "color": COLOURS[colour],
+            "linestyle": _DASHES[(kind - 1) % len(_DASHES)] if kind else "-",
+            "marker": _MARKERS[(kind + 3 * lap) % len(_MARKERS)],
+            "linewidth": 1.3 if kind else 1.8,
         }
     return styles
 
@@ -72,48 +73,59 @@ def _panel(
     places = list(dict.fromkeys(x for line in lines.values() for x, _ in line.marks))
     numeric = all(map(is_number, places))
     position = {x: x if numeric else at for at, x in enumerate(places)}
-    reference = plot.reference if y == plot.y[0] else ""
-    reference = reference or (f"constant_{y}" if f"constant_{y}" in MEASURES else "")
+    reference = plot.reference if plot.reference and y == plot.y[0] else f"constant_{y}"
     legend, heights = {}, []
-    guide: dict[float, list[dict[str, Any]]] = {}
+    guides: list[Floats] = []
     for name, line in lines.items():
-        marks = []
-        for x, rows in line.marks:
-            if values := [row[y] for row in rows if is_number(row.get(y))]:
-                marks.append((position[x], np.mean(values), min(values), max(values)))
-                guide.setdefault(position[x], []).extend(rows)
-        if not marks:
+        if not (series := _series(line, y, position)).size:
             continue
-        at, middle, low, high = np.array(sorted(marks)).T
+        at, middle, low, high = series
         style: dict[str, Any] = styles[name] | {"markersize": 0 if plot.per_item else 3.5}
         legend[name] = axes.plot(at, middle, **style)[0]
         if not plot.per_item:
             axes.fill_between(at, low, high, color=style["color"], alpha=0.12, linewidth=0)
         heights += middle.tolist()
-    guides = [(x, level) for x, rows in guide.items() if is_number(level := mean(rows, reference))]
-    if guides:
-        at, level = np.array(sorted(guides)).T
-        legend[words(reference)] = axes.plot(
-            at, level, "k", linewidth=0.9, marker="_" * (len(at) < 2)
-        )[0]
+        guide = _series(line, reference, position)[:2]
+        # Lines on the same data have the same reference, but for who happened to be counted.
+        if guide.size and not any(
+            guide.shape == old.shape and np.allclose(guide[1], old[1], 0.2, 0) for old in guides
+        ):
+            guides.append(guide)
+    for at, level in guides:
+        mark = "_" * (len(at) < 2)
+        legend[words(reference)] = axes.plot(at, level, "k", linewidth=0.9, marker=mark)[0]
         heights += level.tolist()
     axes.set(xlabel=drawable(words(plot.x)), ylabel=words(y))
-    axes.yaxis.set_major_formatter(FuncFormatter(number))
-    if not numeric:
-        axes.set_xticks(range(len(places)), [drawable(shown(x), 18) for x in places])
+    if numeric:
+        _scale_x(axes, places, linear=plot.per_item, given=plot.x not in MEASURES)
     else:
-        _scale_x(axes, places, linear=plot.x == "item")
+        slant = 30 * (sum(len(shown(x)) for x in places) > 30)
+        axes.set_xticks(
+            range(len(places)), [drawable(shown(x), 24) for x in places], rotation=slant
+        )
     _scale_y(axes, heights, counts=y == "items_over_threshold")
     return legend
 
 
-def _scale_x(axes: Axes, places: list[float], linear: bool) -> None:
-    axes.xaxis.set_major_formatter(FuncFormatter(number))
+def _series(line: Line, column: str, position: dict[Any, float]) -> Floats:
+    """(4, marks): the place, and the mean, least and greatest of the repeats."""
+    marks = [
+        (position[x], np.mean(values), min(values), max(values))
+        for x, rows in line.marks
+        if (values := [row[column] for row in rows if is_number(row.get(column))])
+    ]
+    return np.array(sorted(marks), float).reshape(-1, 4).T
+
+
+def _scale_x(axes: Axes, places: list[float], linear: bool, given: bool) -> None:
     if not linear and _spans_decades(places):
         axes.set_xscale("log")
         log_ticks(axes.xaxis, places)
     else:
         axes.locator_params("x", nbins=5)
+    if given and len(places) <= _TICKED:
+        axes.set_xticks(places)
+    axes.xaxis.set_major_formatter(FuncFormatter(number))
 
 
 def _scale_y(axes: Axes, heights: list[float], counts: bool) -> None:
@@ -126,10 +138,10 @@ def _scale_y(axes: Axes, heights: list[float], counts: bool) -> None:
         axes.set_yscale(
             "symlog", linthresh=1 if counts else 10 ** np.floor(np.log10(min(positive)))
         )
-        axes.yaxis.set_major_formatter(FuncFormatter(number))
         axes.set_ylim(0, 2 * max(positive))
     elif heights and min(heights) >= 0:
         axes.set_ylim(0, max(axes.get_ylim()[1], 1.08 * max(heights)))
+    axes.yaxis.set_major_formatter(FuncFormatter(number))
 
 
 def _spans_decades(values: list[float]) -> bool:

@@ -53,12 +53,11 @@ def save(figure: Figure, folder: Path, name: str) -> bytes:
     return (home / f"{name}.png").read_bytes()
 
 
-def drawable(text: str, longest: int = 90) -> str:
-    """The text, with a character that the figures' font lacks given by its code."""
-    spelled = "".join(
-        c if _font().get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(text, longest)
-    )
-    return printable(spelled, longest)
+def drawable(text: str, longest: int = 90, otherwise: str = "") -> str:
+    """The text; if the figures' font lacks a character, ``otherwise`` or that character's code."""
+    shown = printable(text, longest)
+    spelled = "".join(c if _font().get_char_index(ord(c)) else ascii(c)[1:-1] for c in shown)
+    return shown if spelled == shown else otherwise or printable(spelled, longest)
 
 
 def number(value: float, _position: object = None) -> str:

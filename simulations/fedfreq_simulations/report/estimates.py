@@ -18,7 +18,7 @@ _PANEL, _GAP, _HEIGHT = 3.3, 0.3, 3.9  # inches; placing panels by hand saves a 
 
 def estimates_figure(table: pyarrow.Table, folder: Path) -> bytes:
     top = table.slice(0, DRAWN).to_pylist()
-    names = [drawable(row["item"], 24) for row in top]
+    names = [drawable(row["item"], 24, f"(row {at} of the table)") for at, row in enumerate(top, 1)]
     sides = ["frequency"] + ["mean"] * any(row.get("mean") is not None for row in top)
     has_truth = "true_frequency" in table.column_names
     margin = 0.3 + 0.1 * max(map(len, names))

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedfreq_simulations.studies.columns import ITEM_COLUMNS
 from fedfreq_simulations.studies.points import describe
 from fedfreq_simulations.studies.store import Sweep, mean
 from fedfreq_simulations.studies.study import Plot
 
+MAX_ITEMS = 500
 Rows = list[dict[str, Any]]
 
 
@@ -63,17 +65,24 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _items(sweep: Sweep) -> dict[int, dict[str, Rows]]:
-    items: dict[int, dict[str, Rows]] = {}
-    for row in sweep.estimates().to_pylist():
-        items.setdefault(row["point"], {}).setdefault(row["item"], []).append(row)
+def _items(sweep: Sweep) -> dict[int, Rows]:
+    """Each point's most frequent items, in their true order, averaged over the repeats."""
+    estimates = sweep.estimates()
+    names = [name for name in ITEM_COLUMNS[1:] if name in estimates.column_names]
+    grouped = estimates.group_by(["point", "item"], use_threads=False)
+    means = grouped.aggregate([(name, "mean") for name in names])
+    means = means.rename_columns({f"{name}_mean": name for name in names})
+    means = means.sort_by([("point", "ascending"), ("true_frequency", "descending")])
+    items, first = {}, 0
+    for run in means["point"].value_counts().to_pylist():
+        items[run["values"]] = means.slice(first, min(run["counts"], MAX_ITEMS)).to_pylist()
+        first += run["counts"]
     return items
 
 
-def _item_marks(items: dict[str, Rows], x: str) -> list[tuple[Any, Rows]]:
-    """Against `item`, numbered items keep their numbers, and others go by their true rank."""
+def _item_marks(rows: Rows, x: str) -> list[tuple[Any, Rows]]:
+    """Against `item`, items 1, 2, 3, ... keep their numbers, and others go by their true rank."""
     if x != "item":
-        return [(at, rows) for rows in items.values() if (at := mean(rows, x)) is not None]
-    if all(item.isascii() and item.isdigit() and len(item) < 16 for item in items):
-        return [(int(item), rows) for item, rows in items.items()]
-    return list(enumerate(sorted(items.values(), key=lambda r: -r[0]["true_frequency"]), 1))
+        return [(row[x], [row]) for row in rows if row.get(x) is not None]
+    numbered = {row["item"] for row in rows} == set(map(str, range(1, len(rows) + 1)))
+    return [(int(row["item"]) if numbered else rank, [row]) for rank, row in enumerate(rows, 1)]

@@ -57,7 +57,9 @@ def _account(info: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Every estimate comes from those sums, so reading them again spends nothing."
     )
     trusted = TRUSTED[info["trust"]]
-    if info["trust"] == "distributed":
+    if info["epsilon"] is None:
+        trusted = "Everyone who sees the sums or these estimates, since no noise was added."
+    elif info["trust"] == "distributed":
         cohort = min((details["cohort"] for details in rounds), key=lambda c: c["colluders"])
         trusted += f" That number was {cohort['colluders']:,} in a round of {cohort['size']:,}."
     privacy, *rest = [_term(line) for line in text.account(info)]

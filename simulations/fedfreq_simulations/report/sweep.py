@@ -75,23 +75,19 @@ def _account(sweep: Sweep) -> list[tuple[str, str]]:
         ),
         (
             "Trials",
-            f"{len(sweep.about['points']):,} points, with {sweep.about['repeats']:,} repeats each. "
+            f"{len(sweep.about['points']):,} points; repeats of each: {sweep.about['repeats']:,}. "
             "A line is the mean of the repeats, and its band runs from the least to the greatest. "
-            "Estimators that share all other settings read the same sums.",
+            "The estimators of one axis read the same sums.",
         ),
     ]
     if False in distinct("masks"):
-        skipped = "Masks cancel exactly, so they were skipped unless `masks` was set. "
+        skipped = "Masks cancel exactly, so trials that did not ask for them skipped them. "
         entries.append(("Masks", skipped + "Bytes and cryptographic work are counted in full."))
+    guarantees: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     noised = [row for row in rows if row["epsilon_spent"] is not None]
-    for protocol, trust, adjacency in sorted(
-        {(r["protocol"], r["trust"], r["adjacency"]) for r in noised}
-    ):
-        among = [
-            r
-            for r in noised
-            if (r["protocol"], r["trust"], r["adjacency"]) == (protocol, trust, adjacency)
-        ]
+    for row in noised:
+        guarantees.setdefault((row["protocol"], row["trust"], row["adjacency"]), []).append(row)
+    for (protocol, trust, adjacency), among in guarantees.items():
         hidden = "replacing" if adjacency == "replace" else "adding or removing"
         said = (
             f"Promised epsilon {span('epsilon', among)}; spent {span('epsilon_spent', among)} with "

@@ -32,19 +32,26 @@ def count(table: Mapping[str, Any]) -> int:
 
 
 def points(table: Mapping[str, Any]) -> Iterator[Point]:
+    seen = set()
     for labels, given in _expand(list(table.items()), {}, {}):
         try:
             settings = _checked(given)
         except InputError as error:
             raise InputError(f"at {describe(labels)}: {error}" if labels else str(error)) from None
-        yield Point({name: _label(settings.get(name, at)) for name, at in labels.items()}, settings)
+        labels = {name: _label(settings.get(name, at)) for name, at in labels.items()}
+        if repr(labels) in seen:
+            raise InputError(f"the study has {describe(labels)} twice")
+        seen.add(repr(labels))
+        yield Point(labels, settings)
 
 
 def describe(labels: Mapping[str, Any]) -> str:
     """Names speak for themselves, and numbers follow their axis: `hybrid, width 500`."""
 
     def one(axis: str, at: Any) -> str:
-        named = isinstance(at, str) and at != "inf"
+        if (axis, at) == ("epsilon", "inf"):
+            return "no noise"
+        named = isinstance(at, str) and at != "auto"
         return at if named else f"{axis.replace('_', ' ')} {shown(at)}"
 
     return ", ".join(one(axis, at) for axis, at in labels.items())
@@ -95,6 +102,8 @@ def _expand(
                 "that is no setting or column"
             )
         inner = [entry for entry in value.items() if entry[0] != "name"]
+        for clash in {key(name) for name, _ in inner} & {key(name) for name, _ in rest}:
+            raise InputError(f"{clash} is an axis, so nothing else may set it")
         yield from _expand(inner + rest, labels | {name: place}, given)
 
 

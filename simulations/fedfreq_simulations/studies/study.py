@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fedfreq.errors import InputError
 from fedfreq_simulations.studies import points
-from fedfreq_simulations.studies.columns import COLUMNS, ITEM_COLUMNS, MEASURES
+from fedfreq_simulations.studies.columns import COLUMNS, ITEM_COLUMNS
 from fedfreq_simulations.studies.points import Point, key
 
 FORMAT = 1
@@ -41,7 +41,7 @@ class Plot:
 
     @property
     def per_item(self) -> bool:
-        return self.x in ITEM_COLUMNS and self.x not in MEASURES
+        return self.x in ITEM_COLUMNS
 
     def shows(self, labels: Mapping[str, Any]) -> bool:
         return all(axis not in labels or labels[axis] in kept for axis, kept in self.where.items())
@@ -120,8 +120,6 @@ def _table(top: Mapping[str, Any]) -> dict[str, Any]:
     if not cases:
         return fixed | axes
     named = [{"name": f"case {number}", **case} for number, case in enumerate(cases, 1)]
-    for name in axes.keys() & {key(name) for case in cases for name in case}:
-        raise InputError(f"{name} is an axis, so nothing else may set it")
     return fixed | {"case": named} | axes
 
 

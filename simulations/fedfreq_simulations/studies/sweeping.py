@@ -77,7 +77,7 @@ class Job:
                 for count, (trial, outcome) in enumerate(ended, 1):
                     store.save_trial(self.folder, trial.number, outcome.rows, outcome.estimates)
                     spent, left = time.perf_counter() - began, len(waiting) - count
-                    if spent - told > 2 or not left:
+                    if spent - told > max(2, spent / count * len(waiting) / 100) or not left:
                         told, done = spent, len(planned) - left
                         to_go = timedelta(seconds=round(spent / count * left))
                         doing = f"{done:,} of {len(planned):,} trials, {to_go} left"
