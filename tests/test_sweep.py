@@ -145,7 +145,7 @@ def test_a_killed_sweep_resumes_to_the_same_table(tmp_path, monkeypatch):
     calls.write_text("")
     monkeypatch.setenv("CALLS", str(calls))
     command = [sys.executable, "-m", "fedfreq_simulations.cli", "sweep", "study.toml"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "TMPDIR": str(tmp_path)}
     killed = subprocess.run([*command, "--out", "out", "--engine", "local"], env=environment)
     assert killed.returncode == 9
     resumed = sweep("study.toml", "out", resume=True)

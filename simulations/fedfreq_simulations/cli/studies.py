@@ -1,12 +1,12 @@
 """`fedfreq sweep`, `fedfreq reproduce` and `fedfreq report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq_simulations.cli.shared import progress_bar, with_options
+from fedfreq_simulations.cli.shared import progress_bar
 
 if TYPE_CHECKING:
     from fedfreq_simulations.studies.store import Sweep
@@ -17,17 +17,20 @@ Inputs = Annotated[
     typer.Option("--input", metavar="NAME=FILE", help="A file that the study asks for."),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Run only the trials that --out lacks.")]
-_where = with_options("engine", "workers", "ray_address")
+Engine = Annotated[str, typer.Option(help="Where trials run (auto, ray, local).")]
+Workers = Annotated[int | None, typer.Option(help="Most trials at once, on Ray.")]
+Address = Annotated[str | None, typer.Option(help="Join this Ray cluster.")]
 
 
-@_where
 def sweep(
     study: Annotated[Path, typer.Argument(help="A TOML file of settings, axes and cases.")],
     out: Annotated[Path, typer.Option(help="Folder for the table and the report.")],
     quick: Quick = False,
     inputs: Inputs = None,
     resume: Resume = False,
-    **where: Any,
+    engine: Engine = "auto",
+    workers: Workers = None,
+    ray_address: Address = None,
 ) -> None:
     """Simulate every combination of a study's settings, and report error and cost."""
     from fedfreq_simulations.studies import sweeping
@@ -40,13 +43,14 @@ def sweep(
             inputs=_named(inputs),
             resume=resume,
             progress=progress,
-            **where,
+            engine=engine,
+            workers=workers,
+            ray_address=ray_address,
         )
     print(result)
     _finish([result])
 
 
-@_where
 def reproduce(
     name: Annotated[str | None, typer.Argument(help="A study from --list, or all.")] = None,
     out: Annotated[Path | None, typer.Option(help="Folder for the tables and reports.")] = None,
@@ -54,7 +58,9 @@ def reproduce(
     quick: Quick = False,
     inputs: Inputs = None,
     resume: Resume = False,
-    **where: Any,
+    engine: Engine = "auto",
+    workers: Workers = None,
+    ray_address: Address = None,
 ) -> None:
     """Run the papers' experiments, with the published methods beside fedfreq's."""
     from fedfreq_simulations.studies import shipped
@@ -66,7 +72,15 @@ def reproduce(
         raise InputError("give a study's name and --out, or --list to see the names")
     with progress_bar() as progress:
         results = shipped.reproduce(
-            name, out, quick=quick, inputs=_named(inputs), resume=resume, progress=progress, **where
+            name,
+            out,
+            quick=quick,
+            inputs=_named(inputs),
+            resume=resume,
+            progress=progress,
+            engine=engine,
+            workers=workers,
+            ray_address=ray_address,
         )
     for each, result in results.items():
         print(f"Skipped {each}, as {result}" if isinstance(result, str) else result, end="\n\n")

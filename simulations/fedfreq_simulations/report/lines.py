@@ -26,7 +26,7 @@ class Line:
 def panels(sweep: Sweep, plot: Plot) -> dict[str, dict[str, Line]]:
     """The lines of each panel, by the panel's title and the line's name."""
     points = sweep.about["points"]
-    groups = {at: rows for at, rows in sweep.by_point().items() if plot.shows(points[at])}
+    groups = {at: rows for at, rows in sweep.by_point.items() if plot.shows(points[at])}
     settled = {axis for axis, kept in plot.where.items() if len(kept) == 1} - {"case"}
     hidden = {plot.along or plot.x, plot.panels, *settled}
     items = _items(sweep) if plot.per_item and groups else {}

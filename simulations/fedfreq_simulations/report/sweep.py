@@ -58,7 +58,7 @@ def _figure(sweep: Sweep, plot: Plot, number: int) -> page.Html:
 
 
 def _account(sweep: Sweep) -> list[tuple[str, str]]:
-    rows = [row for group in sweep.by_point().values() for row in group]
+    rows = [row for group in sweep.by_point.values() for row in group]
 
     def distinct(column: str, among: list[dict[str, Any]] = rows) -> list[Any]:
         return sorted({row[column] for row in among} - {None})

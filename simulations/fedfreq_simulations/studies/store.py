@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -67,6 +68,7 @@ class Sweep:
     def name_of(self, point: int) -> str:
         return describe(self.about["points"][point]) or "the one point"
 
+    @cached_property
     def by_point(self) -> dict[int, list[dict[str, Any]]]:
         """The rows that did not fail, for each point that has any."""
         groups: dict[int, list[dict[str, Any]]] = {}
@@ -77,7 +79,7 @@ class Sweep:
 
     def summary(self) -> list[list[str]]:
         """A header, then each point's means. Sizes that varied without being asked to are shown."""
-        groups = self.by_point()
+        groups = self.by_point
         rows = [row for group in groups.values() for row in group]
         sizes = [
             name

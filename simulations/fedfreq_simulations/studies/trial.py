@@ -23,7 +23,6 @@ from fedfreq_simulations.studies.points import Point
 from fedfreq_simulations.studies.study import Study
 from fedfreq_strategies import simulated
 from fedfreq_strategies.query import Query
-from fedfreq_strategies.strategy import new_query_id
 
 FILE_SETTINGS = ("data", "domain")
 Row = dict[str, Any]
@@ -83,7 +82,7 @@ class Trial:
 
     def _world(self, paths: Mapping[str, Path]) -> World:
         data, options = located(self.settings, paths)
-        world = World(data, replace(options, seed=self.seed), new_query_id())
+        world = World(data, replace(options, seed=self.seed))
         if not self.settings["sizing"]:
             return world
         width = _oracle_width(world, self.settings["sizing"], self.settings["target_error"])
