@@ -37,8 +37,8 @@ def hospitals(folder, count=4, patients=500, **config):
     configs = []
     for node in range(count):
         path = folder / f"node{node}.csv"
-        rows = [f"p{p},code{code}\n" for p in range(patients) for code in {p % 20, 0}]
-        path.write_text("user,item\n" + "".join(rows))
+        rows = [f"p{p},code{code},{p % 10}\n" for p in range(patients) for code in {p % 20, 0}]
+        path.write_text("user,item,value\n" + "".join(rows))
         own = {key.replace("_", "-"): value for key, value in config.items()}
         configs.append({"data": str(path), "ledger": str(folder / f"node{node}.sqlite"), **own})
     return configs

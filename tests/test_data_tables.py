@@ -234,7 +234,7 @@ def test_one_row_neither_stops_a_node_nor_changes_other_rows(read, odd, headed):
     content = (header + b"\n") * headed + odd + b"\n" + body
     table = read(content, True, **({} if headed else NUMBERED | {"delimiter": ","}))
     assert rows(table)[-3:] == keyed(ROWS)
-    assert len(table) + table.dropped == 4 + odd.count(b"\r")
+    assert len(table) + table.dropped == 4
 
 
 @given(st.binary(max_size=12) | st.text('a1,;"\r\n\0 ', max_size=12).map(str.encode))

@@ -10,6 +10,8 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter, true_frequencies
 from flwr.app import Message
@@ -18,12 +20,12 @@ from flwr.clientapp import ClientApp
 from fedfreq.client_app import attach
 from fedfreq.errors import InputError, RefusedError, RoundFailedError
 from fedfreq.messages import unwrap, wrap
-from fedfreq.privacy.ledger import Entry, Ledger, spent
+from fedfreq.privacy.ledger import Entry, Ledger, Limits, ledger_path, spent
 from fedfreq.privacy.policy import Policy
 from fedfreq.protocols.base import Cost
 from fedfreq_strategies import FedFreq, secure_sum
 
-ROOMY = Cost(100, 1)
+ROOMY = Limits(Cost(100, 1), Cost(100, 1))
 
 
 def ask(grid, **options):
@@ -77,6 +79,9 @@ def test_weaker_queries_need_the_nodes_leave(tmp_path, options, key):
         ({}, {"epsilon": 10}, "max-epsilon is 2"),
         ({}, {"delta": 1e-3}, "max-delta"),
         ({"min_cohort": 5}, {}, "min-cohort is 5"),
+        ({"max_cohort": 3}, {}, "max-cohort 3"),
+        ({"allow_local": False}, {"protocol": "privkv"}, "allow-local"),
+        ({"allow_unmasked": True}, {"colluders": 0}, "raise --colluders"),
         ({}, {"colluders": 0}, "raise --colluders"),
         ({}, {"neighbours": 2}, "leave --neighbours unset"),
         ({}, {"table": "labs"}, "no labs-data"),
@@ -91,10 +96,16 @@ def test_limits_are_enforced_before_anything_is_paid(tmp_path, config, options, 
 
 
 def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
-    result = ask(DeployedGrid(hospitals(tmp_path, 1)), protocol="privkvm", aggregation="plain")
+    result = ask(
+        DeployedGrid(hospitals(tmp_path, 1)),
+        protocol="privkvm",
+        aggregation="plain",
+        value_range=(0, 9),
+    )
     assert result.info["private"] is True
     assert spent(entries(tmp_path)).epsilon == pytest.approx(result.info["epsilon"])
     assert result.info["epsilon"] <= 1
+    assert len(entries(tmp_path)) == 3
 
 
 @pytest.mark.parametrize(
@@ -102,7 +113,14 @@ def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
     [
         (lambda terms: terms["parameters"].update(table_variance=1.0), "over budget"),
         (lambda terms: terms["parameters"].update(cap=20), "over budget"),
-        (lambda terms: terms["parameters"].update(sizes_variance=0), "allow-noiseless"),
+        *(
+            (
+                lambda terms, bad={f"{cells}_variance": v}: terms["parameters"].update(bad),
+                "noiseless",
+            )
+            for cells in ("table", "users", "flags", "sizes")
+            for v in (0, -1, 1e12)
+        ),
         (lambda terms: terms["parameters"].update(cap=2.5), "not a valid"),
         (lambda terms: terms["parameters"].update(users_variance=float("nan")), "not a valid"),
         (lambda terms: terms.update(name="os:system"), "allow-protocols"),
@@ -113,6 +131,58 @@ def test_a_node_prices_the_round_itself(tmp_path, change, message):
     with pytest.raises(RoundFailedError, match=message):
         ask(DeployedGrid(hospitals(tmp_path), tamper=rewriting(change)))
     assert entries(tmp_path) == []
+
+
+def test_a_server_that_understates_its_query_is_stopped_at_the_limit(tmp_path):
+    def tamper(node, request, answer):
+        if hello := unwrap(request).get("hello"):
+            request.content = wrap(
+                {"hello": json.dumps(json.loads(hello) | {"epsilon": 0.1}).encode()}
+            )
+        return [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
+    result = ask(grid, protocol="privkvm", epsilon=3, passes=8, value_range=(0, 9))
+    assert "max-epsilon is 2" in result.info["warnings"][0]
+    assert len(entries(tmp_path)) > 1
+    assert spent(entries(tmp_path)).epsilon <= 2
+
+
+@pytest.mark.parametrize("layout", ["ids", "rows", "counts"])
+def test_the_pilot_and_the_rest_share_no_user_even_if_rows_are_reordered(tmp_path, layout):
+    def rows(context):
+        user = np.random.default_rng().permutation(3000)
+        extra = {"ids": {"user": user}, "rows": {}, "counts": {"count": 1 + user % 7}}[layout]
+        return {"item": [CODES[u % 20] for u in user], **extra}
+
+    app = attach(ClientApp(), rows, **({} if layout == "ids" else {"user": "none"}))
+    grid = DeployedGrid(hospitals(tmp_path, 3, allow_noiseless=True), app)
+    unheld = [f"unheld{i}" for i in range(50_000)]  # so many that a pilot has to size the sketch
+    query = FedFreq([*CODES, *unheld], nodes=3, epsilon="inf").collect(grid, None)
+    pilot, rest = (past.total[0] for past in query.rounds)
+    assert pilot > 0
+    assert pilot + rest == 3 * sum(1 + u % 7 * (layout == "counts") for u in range(3000))
+
+
+@pytest.mark.parametrize("item", ["code3", "other", "", "a\rb\rc"])
+def test_the_count_of_users_does_not_depend_on_what_they_hold(tmp_path, item):
+    configs = hospitals(tmp_path, 1)
+    with (tmp_path / "node0.csv").open("a", newline="") as file:
+        file.write(f"px,{item},1\n")
+    assert ask(DeployedGrid(configs), protocol="privkv", aggregation="plain").info["users"] == 501
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pandas.DataFrame([]),
+        pandas.DataFrame({"user": [1], "item": pandas.array(["\ud800"], "string[python]")}),
+        pyarrow.table({"user": [1], "item": pyarrow.array([b"\xff"]).view("string")}),
+    ],
+)
+def test_an_empty_frame_or_broken_text_does_not_stop_a_node(tmp_path, table):
+    grid = DeployedGrid(hospitals(tmp_path), attach(ClientApp(), lambda context: table))
+    assert ask(grid).info["nodes_counted"] == 4
 
 
 def test_the_budget_lasts_across_runs_and_tables(tmp_path):
@@ -192,10 +262,18 @@ def test_replies_look_the_same_whatever_a_node_holds(tmp_path):
 
 
 def test_a_misspelt_or_mistyped_limit_is_not_ignored():
-    assert Policy.of({"max-epsilon": 1, "learning-rate": 3}).max_epsilon == 1
-    for config in ({"max-epsilom": 1}, {"allow-seeded": "false"}, {"total-epsilon": "1"}):
+    assert Policy.of({"max-epsilon": 1, "max-depth": 3, "max-epochs": 3}).max_epsilon == 1
+    for config in (
+        {"max-epsilom": 1},
+        {"allow-seeded": "false"},
+        {"total-epsilon": "1"},
+        {"max-eps": 1},
+        {"min-cohort-size": 9},
+    ):
         with pytest.raises(InputError, match="node config"):
             Policy.of(config)
+    with pytest.raises(InputError, match="absolute"):
+        ledger_path({"ledger": "here.sqlite"})
 
 
 def entry(query, index=0, part="all", epsilon=1.0):
@@ -207,6 +285,7 @@ def test_totals():
     assert spent([pilot, rest]) == Cost(1, 1e-6)
     assert spent([pilot, rest, entry("a", 2, "rest", 0.75)]).epsilon == 1.25
     assert spent([pilot, entry("b", 1, "rest")]).epsilon == 2
+    assert spent([pilot, replace(rest, source="labs")]).epsilon == 1.5
     local = replace(entry("c"), adjacency="replace", replace_epsilon=1.0)
     assert spent([pilot, rest, local]).epsilon == 3
 
@@ -214,7 +293,7 @@ def test_totals():
 def charge_until_refused(path, name):
     for index in range(20):
         try:
-            Ledger(path).charge(entry(name, index), ROOMY, Cost(25, 1))
+            Ledger(path).charge(entry(name, index), replace(ROOMY, total=Cost(25, 1)))
         except RefusedError:
             return
 
@@ -245,7 +324,7 @@ def test_a_damaged_or_newer_ledger_is_never_taken_for_an_empty_one(tmp_path):
         db.execute("PRAGMA user_version = 99")
     for name in ("damaged", "newer"):
         with pytest.raises(InputError, match="ledger"):
-            Ledger(tmp_path / name).charge(entry("a"), ROOMY, ROOMY)
+            Ledger(tmp_path / name).charge(entry("a"), ROOMY)
 
 
 def test_the_secure_sum_alone(tmp_path):

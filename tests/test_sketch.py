@@ -10,6 +10,7 @@ from fedfreq.data.cleaning import to_users
 from fedfreq.data.tables import read_table
 from fedfreq.domain import Domain
 from fedfreq.node.pilot import users_in
+from fedfreq.privacy.accounting import epsilon_spent
 from fedfreq.protocols.base import RoundSum
 from fedfreq.protocols.sketch import tallies
 from fedfreq.protocols.sketch.median import median_counts
@@ -62,6 +63,26 @@ def test_one_user_stays_within_the_accounted_moves(items, cap, width, flags):
         allowed[moves.variance] = allowed.get(moves.variance, 0) + moves.count
     for variance in set(sketch.noise()):
         assert np.abs(vector[sketch.noise() == variance]).sum() <= allowed[variance]
+
+
+@given(
+    items=st.lists(st.sets(st.integers(0, 2999), max_size=30), min_size=2, max_size=2),
+    cap=st.integers(1, 9),
+)
+def test_replacing_a_user_stays_within_the_accounted_moves(items, cap):
+    sketch = Sketch(3000, 3, 20, cap, values=True, sizes=True).noised(1, 1e-6, "replace")
+    one, other = (sketch.encode(holding(list(held)), DOMAIN, generator(0)) for held in items)
+    moves = {moves.variance: moves for moves in sketch.moves("replace")}
+    for variance in set(sketch.noise()):
+        moved, allowed = np.abs(one - other)[sketch.noise() == variance], moves.get(variance)
+        assert moved.sum() <= (allowed.count if allowed else 0)
+        assert moved.max() <= (2 if allowed and allowed.may_stack else 1)
+
+
+def test_delta_also_pays_for_an_unlucky_graph():
+    sketch = Sketch(3000, 5, 100).noised(1, 1e-10, "add-remove")
+    noise_alone = epsilon_spent(sketch.moves("add-remove"), 1e-10 - 2**-40)
+    assert sketch.cost(1e-10, "add-remove").epsilon == noise_alone <= 1
 
 
 def test_a_user_whose_items_all_collide_moves_one_cell_by_one():

@@ -133,6 +133,44 @@ def test_a_failed_round_costs_only_itself(tmp_path):
     assert sorted(len(entries(tmp_path, node)) for node in range(6)) == [0, 0, 0, 1, 1, 1]
 
 
+def test_a_round_that_fails_after_nodes_answered_is_still_counted_as_spent(tmp_path):
+    stage, seen = stage_counter(), []
+
+    def lose_the_second_unmasking(node, request, answer):
+        seen.append(stage(node, request))
+        return [] if seen[-1] == 3 and 4 < seen.count(3) <= 8 else [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path), tamper=lose_the_second_unmasking)
+    result = FedFreq(CODES, nodes=4, protocol="privkvm", value_range=(0, 9), timeout=0.02).start(
+        grid
+    )
+    assert result.info["status"] == "partial"
+    assert result.info["epsilon"] == pytest.approx(spent(entries(tmp_path)).epsilon)
+
+
+def test_central_noise_also_hides_the_count_from_the_check_against_wrapping():
+    past = simulated.plan(
+        World({"item": ["a"] * 9}, Options(nodes=3, noise="central"))
+    ).next_round()
+    total = np.zeros(past.terms.layout.length, np.int64)
+    outcomes = []
+    for total[0] in range(2 ** (past.terms.layout.bits - 1)):
+        outcomes.append(bool(past.summed(total, np.arange(3), 0, 0).failure))
+    assert np.count_nonzero(np.diff(outcomes)) > 3
+
+
+def test_what_a_simulation_releases_does_not_say_who_was_dealt_where(tmp_path):
+    rows = {"item": ["a", "b"] * 50}
+    run(rows, tmp_path, nodes=6, rounds=2)
+    hidden = json.loads((tmp_path / "simulation.json").read_text())
+    released = (tmp_path / "run.json").read_text() + (tmp_path / "rounds/query.json").read_text()
+    assert hidden["key"] not in released
+    assert hidden["data"] not in released
+    assert simulated.world_for(rows, Options(nodes=6, rounds=2), tmp_path).fate.key == hidden["key"]
+    with pytest.raises(InputError, match="the data is not that of the saved run"):
+        run({"item": ["b", "a"] * 50}, tmp_path, nodes=6, rounds=2, resume=True)
+
+
 def test_waiting_for_nodes_ends_with_a_clear_error(tmp_path):
     with pytest.raises(RoundFailedError, match="4 of 5 nodes connected"):
         FedFreq(CODES, nodes=5, timeout=0.05).start(DeployedGrid(hospitals(tmp_path)))

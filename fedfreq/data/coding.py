@@ -19,17 +19,21 @@ MAX_TOTAL = 10**15
 
 def to_table(cells: Cells, lenient: bool) -> Table:
     """Faulty rows are left out, and the table's ``faults`` say why."""
-    keep = np.ones(len(cells.row), bool)
+    # A row with a user and no item still shows that the user is there.
+    present = np.ones(len(cells.row), bool)
+    keep = present.copy()
     ids = {part: cells.text(part) for part in cells.columns if part not in ("value", "count")}
     for part, text in ids.items():
         missing = blank(text)
         cells.fault(part, missing, "is blank: fill it in or remove the row")
         keep &= ~missing
+        present &= ~missing | (part == "item")
     value = cells.numbers("value") if "value" in cells.columns else None
     count = None
     if "count" in cells.columns:
         count, usable = _counts(cells, MAX_USERS if lenient else MAX_COUNT)
         keep &= usable
+        present &= count > 0
     dropped = cells.dropped + int((~keep).sum())
 
     single_item = "user" not in ids
@@ -41,9 +45,11 @@ def to_table(cells: Cells, lenient: bool) -> Table:
     if not len(item):
         cells.faults.append("the table has no rows of data")
     if single_item:
-        key, user = cells.row[keep].astype(np.uint64), np.arange(len(item))
+        keys = _content_keys(ids["item"], value, count) if lenient else cells.row.astype(np.uint64)
+        key, user = keys[present], np.arange(np.count_nonzero(present))
     else:
-        key, user = np.unique(_hashes(select(ids["user"], keep)), return_inverse=True)
+        key, user = np.unique(_hashes(select(ids["user"], present)), return_inverse=True)
+    user = user[keep[present]]
 
     def groups(part: str) -> Groups | None:
         if part not in ids:
@@ -64,7 +70,7 @@ def to_table(cells: Cells, lenient: bool) -> Table:
         user=user,
         item=item,
         value=None if value is None else value[keep],
-        count=None if count is None else count[keep],
+        count=None if count is None else count[present],
         node_groups=groups("node_column"),
         round_groups=groups("round_column"),
         single_item=single_item,
@@ -80,6 +86,20 @@ def _hashes(text: Column) -> Words:
     batches = (raw[at : at + BATCH].to_pylist() for at in range(0, len(raw), BATCH))
     hashes = map(xxhash.xxh3_64_intdigest, chain.from_iterable(batches))
     return np.fromiter(hashes, np.uint64, len(raw))
+
+
+def _content_keys(item: Column, *numbers: Ints | Floats | None) -> Words:
+    """Keys for rows with no id. Reordering or adding rows only swaps keys among identical rows."""
+    odd = np.uint64(0x9E3779B97F4A7C15)
+    keys = _hashes(item)
+    for column in numbers:
+        if column is not None:
+            keys = keys * odd + column.view(np.uint64)
+    order = keys.argsort()
+    ordered = keys[order]
+    repeat = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    keys[order] = ordered * odd + repeat.astype(np.uint64)
+    return keys
 
 
 def _ranked(text: Column, sort_key: Callable[[str], str]) -> tuple[Ints, tuple[str, ...]]:

@@ -30,6 +30,10 @@ Locate = Callable[[Sequence[str]], dict[str, int]]
 def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bool) -> Cells:
     """The cells of the columns that ``locate`` picks from the header, without outer spaces."""
     faults: list[str] = []
+    if lenient and b"\r" in data:  # Only a header may say that a lone CR ends a row.
+        data = data.replace(b"\r\n", b"\n")
+        if columns.numbers or b"\r" not in data[: data.find(b"\n")]:
+            data = data.replace(b"\r", b" ")
     data = plain_text(data, faults)
     if faults and not lenient:
         raise InputError(faults[0])

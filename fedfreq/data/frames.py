@@ -22,7 +22,7 @@ def read_parquet(data: bytes, columns: Columns) -> Cells:
     return _cells({part: table[header[at]] for part, at in found.items()}, header, found, "Parquet")
 
 
-def read_frame(frame: Any, columns: Columns) -> Cells:
+def read_frame(frame: Any, columns: Columns, *, lenient: bool) -> Cells:
     if isinstance(frame, Mapping) or hasattr(frame, "iloc"):
         named = list(frame.items()) if getattr(frame, "ndim", 2) == 2 else [(frame.name, frame)]
         # A pandas index with a name is a column too, and may well be the users.
@@ -36,6 +36,9 @@ def read_frame(frame: Any, columns: Columns) -> Cells:
         raise InputError(
             f"data is a path, a data frame or a dict of columns, not {type(frame).__name__}"
         )
+    if lenient and not named:  # A frame built from no records has no columns either.
+        unset = [part for part in ("user", "item", "value") if getattr(columns, part) is None]
+        named = [(name, []) for name in (*columns.given.values(), *unset)]
     header = [str(name) for name, _ in named]
     found = columns.locate(header)
     chosen = {part: _column(named[at][1]) for part, at in found.items()}
@@ -54,6 +57,11 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
             column = chosen[part] = column.cast(kind_of_cell)
         if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
             chosen[part] = _column(column.to_pylist())
+        elif "string" in str(column.type):
+            try:
+                column.validate(full=True)
+            except pa.ArrowInvalid:  # One cell that is not UTF-8 must not stop a node.
+                chosen[part] = _column(column.cast(pa.large_binary()).to_pylist())
     names = {part: header[at] for part, at in found.items()}
     return Cells(chosen, np.arange(1, len(chosen["item"]) + 1), kind, names)
 
@@ -64,7 +72,7 @@ def _column(values: Any) -> Column:
     if isinstance(values, str) or not hasattr(values, "__len__"):
         raise InputError(f"a column is a list or an array, not {type(values).__name__}")
     dtype = getattr(values, "dtype", None)
-    if getattr(dtype, "kind", "O") in "biuf" or str(dtype) in ("str", "string"):
+    if getattr(dtype, "kind", "O") in "biuf" or getattr(dtype, "storage", "") == "pyarrow":
         return pa.array(values)
     if hasattr(values, "cat") and hasattr(values, "iloc"):
         codes = values.cat.codes.to_numpy()

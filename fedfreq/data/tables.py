@@ -28,7 +28,7 @@ class Table:
     """Rows as codes. Items are in sorted order, and users in the order of their keys.
 
     names:       the distinct items
-    key:         (users,) a hash of the user's id, or the row's number when rows are users
+    key:         (users,) a hash of the user's id; without ids, from the row's content or place
     user, item:  (rows,) positions in ``key`` and in ``names``
     value:       (rows,) NaN where missing, or None without a value column
     count:       (users,) how many users each stands for, or None without a count column
@@ -85,7 +85,7 @@ def _read_cells(source: object, columns: Columns, lenient: bool) -> "Cells":
     from fedfreq.data.frames import read_frame, read_parquet
 
     if not isinstance(source, str | PathLike):
-        return read_frame(source, columns)
+        return read_frame(source, columns, lenient=lenient)
     data = read_bytes(source)
     if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
         return read_parquet(data, columns)

@@ -18,34 +18,32 @@ class DeployedSite(Site):
         self.context = context
         self.source = source
         self.policy = Policy.of(context.node_config)
-        self.limits = (self.policy.query_limit, self.policy.total_limit)
         self.ledger = Ledger(ledger_path(context.node_config))
 
     def greet(self, hello: Hello) -> int:
         """Decline now what would be declined later, while no node has paid anything."""
-        self.policy.check_noise(hello.epsilon)
         label = self._label(hello.query)
         promise = Entry(
             hello.query, label, 0, "all", hello.adjacency, hello.epsilon, hello.epsilon, hello.delta
         )
         others = [e for e in self.ledger.entries() if (e.query, e.label) != (hello.query, label)]
-        check(others, promise, *self.limits)
+        check(others, promise, self.policy.limits)
         self.source.read(self.context, hello.table)
         return label
 
-    def admit(self, terms: SumTerms) -> None:
+    def admit(self, terms: SumTerms, table: str) -> None:
         self.policy.check(terms)
         if isinstance(terms, RoundTerms):
-            check(self.ledger.entries(), self._entry(terms), *self.limits)
+            check(self.ledger.entries(), self._entry(terms, table), self.policy.limits)
 
     def release(self, hello: Hello, terms: RoundTerms, domain: Domain) -> Users:
         self.policy.check(terms)
         users = self.source.users(self.context, hello.table, domain)
-        self.ledger.charge(self._entry(terms, hello.table), *self.limits)
+        self.ledger.charge(self._entry(terms, hello.table), self.policy.limits)
         coin = self.ledger.key("pilot", terms.query, str(self._label(terms.query)), hello.table)
         return users_in(terms.part, users, coin)
 
-    def _entry(self, terms: RoundTerms, table: str = "") -> Entry:
+    def _entry(self, terms: RoundTerms, table: str) -> Entry:
         """Price a round from its parameters; the server's word on the cost is never asked."""
         if not 0 <= terms.index < 2**31:
             raise MalformedError("not a valid round number")
@@ -66,10 +64,13 @@ class DeployedSite(Site):
             cost.epsilon,
             terms.cost("replace").epsilon,
             cost.delta,
+            table,
             " ".join(filter(None, what)),
         )
 
     def _label(self, query: str) -> int:
         """A pseudonym for one query. The config tells apart nodes that share a ledger file."""
-        own = {k: v for k, v in self.context.node_config.items() if k.endswith(("data", "-id"))}
-        return int.from_bytes(self.ledger.key("label", query, repr(sorted(own.items())))[:7])
+        own = [
+            k for k in self.context.node_config.items() if k[0].endswith(("data", "user", "-id"))
+        ]
+        return int.from_bytes(self.ledger.key("label", query, repr(sorted(own)))[:7])

@@ -20,7 +20,8 @@ def users_in(part: str, users: Users, key: bytes) -> Users:
     if part == "all":
         return users
     if users.count is not None:  # counted users have no ids, so draw how many
-        drawn = generator(key.hex()).binomial(users.count, PILOT_SHARE)
+        order, drawn = users.key.argsort(), np.empty_like(users.count)
+        drawn[order] = generator(key.hex()).binomial(users.count[order], PILOT_SHARE)
         return replace(users, count=drawn if part == "pilot" else users.count - drawn)
     blocks = np.repeat(users.key.astype("<u8"), 2).tobytes()
     # One block a user: AES serves as a pseudorandom function here, not as a cipher.

@@ -52,7 +52,7 @@ def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> byte
         rng = generator(terms.seed, "node", state["label"], terms.index)
         return terms.encode([site.release(hello, terms, domain)], domain, rng)
 
-    return _step(RoundTerms, request, state, site, vector)
+    return _step(RoundTerms, request, state, site, vector, hello.table)
 
 
 def answer_vector_sum(
@@ -81,6 +81,7 @@ def _step(
     state: State,
     site: Site,
     vector: Callable[[S], Ints],
+    table: str = "",
 ) -> bytes:
     """Advance the open summation by one stage, or open a new one."""
     described = request.get("terms") or state.get("terms")
@@ -90,7 +91,7 @@ def _step(
     if "terms" in request:
         if session in (opened := state.get("opened", [])):
             raise RefusedError("this round was opened before")
-        site.admit(terms)
+        site.admit(terms, table)
         state.update(opened=[*opened, session], terms=described, sum=b"", stage=0)
     if site.drops_out(terms, state["stage"]):
         raise RefusedError("simulated dropout")

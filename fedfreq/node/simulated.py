@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import secrets
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,7 @@ class SimulatedSite(Site):
     def greet(self, hello: Hello) -> int:
         return self.node
 
-    def admit(self, terms: SumTerms) -> None:
+    def admit(self, terms: SumTerms, table: str) -> None:
         pass
 
     def release(self, hello: Hello, terms: RoundTerms, domain: Domain) -> Users:
@@ -89,16 +90,23 @@ class Fleet:
 
 @dataclass(frozen=True, eq=False)
 class World:
-    """A data set spread over nodes. The same data, options and query id give the same world."""
+    """A data set spread over nodes. The same data, options and key give the same world.
+
+    The key decides who is drawn and where they sit, so it stays out of what a run releases.
+    """
 
     data: Any
     given: Options
-    query: str
+    key: str = field(default_factory=secrets.token_hex)
+
+    @cached_property
+    def query(self) -> str:
+        return hashlib.sha256(self.key.encode()).hexdigest()[:32]
 
     @cached_property
     def fate(self) -> Fate:
         seed = self.given.seed
-        return Fate(self.query if seed is None else str(seed), self.given.dropout)
+        return Fate(self.key if seed is None else str(seed), self.given.dropout)
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -134,13 +142,13 @@ class World:
         return [self.fate.users_in(part, n, self.population.users_at(n)) for n in nodes.tolist()]
 
     def describe(self) -> str:
-        return json.dumps([self.data, self.given.as_json(), self.query])
+        return json.dumps([self.data, self.given.as_json(), self.key])
 
     @staticmethod
     @lru_cache(maxsize=1)
     def described(text: str) -> World:
-        data, options, query = json.loads(text)
-        return World(data, Options.of(options), query)
+        data, options, key = json.loads(text)
+        return World(data, Options.of(options), key)
 
 
 @dataclass

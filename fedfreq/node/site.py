@@ -21,7 +21,7 @@ class Site(ABC):
         """Agree to a query, and return the node's label in it."""
 
     @abstractmethod
-    def admit(self, terms: SumTerms) -> None:
+    def admit(self, terms: SumTerms, table: str) -> None:
         """Agree to a round, before its first stage."""
 
     @abstractmethod

@@ -1,8 +1,8 @@
 """What a node's users have spent, in an SQLite file that outlives runs and crashes.
 
-Rounds compose by addition. Within a query the pilot and the rest hold different users, so only the
-dearer of the two counts. Each entry is priced under both adjacencies where it can be; once any
-entry protects against replacement only, the whole ledger is totalled that way.
+Rounds compose by addition. Within one query of one table, the pilot and the rest hold different
+users, so only the dearer of the two counts. Each entry is priced under both adjacencies where it
+can be; once any entry protects against replacement only, the whole ledger is totalled that way.
 """
 
 import hmac
@@ -28,7 +28,7 @@ _SCHEMA = (
     """CREATE TABLE entry (
         query TEXT NOT NULL, label INTEGER NOT NULL, round INTEGER NOT NULL, part TEXT NOT NULL,
         adjacency TEXT NOT NULL, epsilon REAL NOT NULL, replace_epsilon REAL NOT NULL,
-        delta REAL NOT NULL, what TEXT NOT NULL, time TEXT NOT NULL,
+        delta REAL NOT NULL, source TEXT NOT NULL, what TEXT NOT NULL, time TEXT NOT NULL,
         PRIMARY KEY (query, label, round))""",
     f"PRAGMA user_version = {FORMAT}",
 )
@@ -36,7 +36,7 @@ _SCHEMA = (
 
 @dataclass(frozen=True)
 class Entry:
-    """One answered round. ``epsilon`` is under its own ``adjacency``."""
+    """One answered round. ``epsilon`` is under its own ``adjacency``; ``source`` is the table."""
 
     query: str
     label: int
@@ -46,8 +46,16 @@ class Entry:
     epsilon: float
     replace_epsilon: float
     delta: float
+    source: str = ""
     what: str = ""
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+@dataclass(frozen=True)
+class Limits:
+    query: Cost
+    total: Cost
+    allow_noiseless: bool = False
 
 
 def adjacency_of(entries: Iterable[Entry]) -> str:
@@ -62,9 +70,9 @@ def spent(entries: Sequence[Entry]) -> Cost:
     counted = [entry for entry in entries if math.isfinite(entry.epsilon)]
 
     def total(name: str) -> float:
-        queries: dict[tuple[str, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        queries: dict[object, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for entry in counted:
-            queries[entry.query, entry.label][entry.part] += getattr(entry, name)
+            queries[entry.query, entry.label, entry.source][entry.part] += getattr(entry, name)
         return sum(parts["all"] + max(parts["pilot"], parts["rest"]) for parts in queries.values())
 
     replacing = adjacency_of(counted) == "replace"
@@ -72,8 +80,12 @@ def spent(entries: Sequence[Entry]) -> Cost:
 
 
 def ledger_path(node_config: Mapping[str, Any]) -> Path:
-    home = Path(os.environ.get("FLWR_HOME", "~/.flwr"))
-    return Path(node_config.get("ledger", home / "fedfreq-ledger.sqlite")).expanduser()
+    if "ledger" not in node_config:
+        return Path(os.environ.get("FLWR_HOME", "~/.flwr"), "fedfreq-ledger.sqlite").expanduser()
+    path = Path(node_config["ledger"]).expanduser()
+    if not path.is_absolute():  # each working directory would bring a fresh budget
+        raise InputError(f"node config: ledger must be an absolute path, not {path}")
+    return path
 
 
 @dataclass(frozen=True)
@@ -90,11 +102,11 @@ class Ledger:
             (secret,) = db.execute("SELECT key FROM secret").fetchone()
         return hmac.digest(secret, repr(labels).encode(), "sha256")
 
-    def charge(self, entry: Entry, query_limit: Cost, total_limit: Cost) -> None:
+    def charge(self, entry: Entry, limits: Limits) -> None:
         """Record the entry on disk, or refuse. The check and the write are one transaction."""
         with self._locked() as db:
-            check(_read(db), entry, query_limit, total_limit)
-            db.execute("INSERT INTO entry VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
+            check(_read(db), entry, limits)
+            db.execute("INSERT INTO entry VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
 
     @contextmanager
     def _locked(self) -> Iterator[sqlite3.Connection]:
@@ -116,12 +128,15 @@ class Ledger:
             raise InputError(f"cannot use the ledger {self.path}: {error}") from error
 
 
-def check(past: Sequence[Entry], entry: Entry, query_limit: Cost, total_limit: Cost) -> None:
+def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
     """Refuse an entry that repeats a round, or passes a limit."""
+    costs = (entry.epsilon, entry.replace_epsilon, entry.delta)
+    if not all(cost >= 0 for cost in costs) or (math.inf in costs and not limits.allow_noiseless):
+        raise RefusedError("a noiseless query needs allow-noiseless in the node's config")
     same_query = [e for e in past if (e.query, e.label) == (entry.query, entry.label)]
     if any(e.round == entry.round for e in same_query):
         raise RefusedError("this round was answered before")
-    for scope, entries, limit in (("max", same_query, query_limit), ("total", past, total_limit)):
+    for scope, entries, limit in (("max", same_query, limits.query), ("total", past, limits.total)):
         cost = spent([*entries, entry])
         for name in ("epsilon", "delta"):
             if not getattr(cost, name) <= getattr(limit, name) * _SLACK:

@@ -1,12 +1,13 @@
 """The limits that a node's operator sets. Nothing that the server sends can change them."""
 
 import difflib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from fedfreq.errors import InputError, RefusedError
+from fedfreq.options import MAX_NODES
+from fedfreq.privacy.ledger import Limits
 from fedfreq.protocols.base import Cost
 from fedfreq.protocols.registry import BUILT_IN
 from fedfreq.summation import check_cohort
@@ -22,7 +23,9 @@ class Policy:
     total_epsilon: float = 8.0
     total_delta: float = 1e-4
     min_cohort: int = 3
+    max_cohort: int = MAX_NODES
     min_colluders: float = 0.05
+    allow_local: bool = True
     allow_seeded: bool = False
     allow_noiseless: bool = False
     allow_central: bool = False
@@ -35,7 +38,7 @@ class Policy:
         names = [field.name for field in fields(cls)]
         given = {key.replace("-", "_"): value for key, value in node_config.items()}
         for key in given.keys() - names:
-            for close in difflib.get_close_matches(key, names, 1, 0.88):
+            for close in (name for name in names if _resembles(key, name)):
                 raise InputError(f"node config: is {key!r} meant to be {close.replace('_', '-')}?")
         try:
             return build(cls, {name: given[name] for name in names if name in given})
@@ -43,12 +46,12 @@ class Policy:
             raise InputError(f"node config: a limit has the wrong type ({error})") from error
 
     @property
-    def query_limit(self) -> Cost:
-        return Cost(self.max_epsilon, self.max_delta)
-
-    @property
-    def total_limit(self) -> Cost:
-        return Cost(self.total_epsilon, self.total_delta)
+    def limits(self) -> Limits:
+        query, total = (
+            Cost(self.max_epsilon, self.max_delta),
+            Cost(self.total_epsilon, self.total_delta),
+        )
+        return Limits(query, total, self.allow_noiseless)
 
     def check(self, terms: SumTerms) -> None:
         """Refuse a round whose guarantee would rest on more than this node grants."""
@@ -56,19 +59,28 @@ class Policy:
             if terms.name not in (*BUILT_IN, *self.allow_protocols.split()):
                 raise RefusedError("this protocol needs allow-protocols in the node's config")
             self._require(terms.seed is None, "seeded")
-            self.check_noise(terms.cost("replace").epsilon)
             if terms.protocol.local:
+                self._require(False, "local")
                 return
             self._require(not terms.central, "central")
-        if terms.cohort.size < self.min_cohort:
-            raise RefusedError(f"this node's min-cohort is {self.min_cohort}")
+        # The larger the cohort that the server claims, the smaller this node's share of the noise.
+        if not self.min_cohort <= (size := terms.cohort.size) <= self.max_cohort:
+            raise RefusedError(
+                f"a cohort has {size} nodes, where this node's min-cohort is {self.min_cohort} "
+                f"and its max-cohort {self.max_cohort}"
+            )
         self._require(terms.secure, "unmasked")
-        if not self.allow_unmasked:
+        if terms.secure:
             check_cohort(terms.cohort, self.min_cohort, self.min_colluders)
-
-    def check_noise(self, epsilon: float) -> None:
-        self._require(0 <= epsilon < math.inf, "noiseless")
 
     def _require(self, holds: bool, otherwise: str) -> None:
         if not holds and not getattr(self, f"allow_{otherwise}"):
             raise RefusedError(f"a {otherwise} query needs allow-{otherwise} in the node's config")
+
+
+def _resembles(key: str, name: str) -> bool:
+    """A slip, or a shorter or longer form: max_epsilom, max_eps, min_cohort_size."""
+    begins_alike = min(len(key), len(name)) > name.index("_") + 3 and (
+        name.startswith(key) or key.startswith(name)
+    )
+    return begins_alike or difflib.SequenceMatcher(None, key, name).ratio() >= 0.88

@@ -133,6 +133,9 @@ def check_cohort(cohort: Cohort, min_size: int, min_colluders_share: float) -> N
             f"the round withstands {cohort.colluders} colluders, under this node's floor of "
             f"{floor}: raise --colluders"
         )
+    # On the complete graph a node sees for itself that enough of the cohort is in the sum.
+    if cohort.size <= COMPLETE_SIZE and not cohort.complete:
+        raise RefusedError(f"a cohort of {cohort.size} masks all pairs: leave --neighbours unset")
     if cohort.breach > BREACH:
         raise RefusedError(
             f"{cohort.neighbours} neighbours and a threshold of {cohort.threshold} risk a breach "

@@ -15,8 +15,8 @@ from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 from fedfreq_simulations.grids.actors import RayGrid, ray_session
 from fedfreq_simulations.grids.local import LocalGrid
-from fedfreq_strategies import account, saved, simulated
-from fedfreq_strategies.strategy import Progress, new_query_id
+from fedfreq_strategies import account, simulated
+from fedfreq_strategies.strategy import Progress
 
 _APP = "fedfreq.client_app:app"
 _RAY_REPAYS = 2000  # masked nodes; fewer are done in-process before Ray has started
@@ -39,7 +39,7 @@ def run(
     estimator_named(protocol_named(given.protocol), given.estimator)
     with claimed(out, given.resume) as folder:
         progress("reading the data", 0)
-        world = World(data, given, saved.saved_id(folder) or new_query_id())
+        world = simulated.world_for(data, given, folder)
         simulated.plan(world).next_round()  # impossible settings fail before Ray starts
         engine = _engine(world)
         progress(f"starting {world.population.nodes:,} nodes", 0)

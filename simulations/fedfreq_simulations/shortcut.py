@@ -17,12 +17,11 @@ from fedfreq.results.result import Result
 from fedfreq.summation import PlainSum, SecureSum, traffic
 from fedfreq_strategies import account, simulated
 from fedfreq_strategies.query import Query, Round
-from fedfreq_strategies.strategy import new_query_id
 
 
 def run(data: Any, **options: Any) -> Result:
     """Like `fedfreq_simulations.run`, without files."""
-    world = World(data, Options.of(options), new_query_id())
+    world = World(data, Options.of(options))
     return read(world, collect(world))
 
 

@@ -57,15 +57,15 @@ class Round:
         return Round(self.terms, self.cohort, asked, reason)
 
     def summed(self, total: Ints, counted: Ints, upload: int, download: int) -> "Round":
-        """The round with its sum: checked against wrapping, and noised here if that is central."""
+        """The round with its sum: noised if that is central, and only then checked for wrapping."""
         terms = self.terms
+        if terms.central and (variance := terms.protocol.noise()) is not None:
+            total = total + skellam(variance, generator(terms.seed, "central", terms.index))
         try:
             excess = _most_excess(terms.cohort, terms.central)
             total = cohorts.unwrapped(total, terms.protocol, terms.layout, excess)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
-        if terms.central and (variance := terms.protocol.noise()) is not None:
-            total = total + skellam(variance, generator(terms.seed, "central", terms.index))
         return Round(terms, self.cohort, True, "", total, counted, upload, download)
 
 
@@ -127,7 +127,7 @@ class Query:
             self.domain,
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
             salt=int(generator(seed, "salt").integers(2**63)),
-            noise_excess=_most_excess(self._threat_model(len(self.cohorts[0])), self.central) or 1,
+            noise_excess=_most_excess(self._threat_model(len(self.cohorts[0])), self.central),
             single_item=bool(self.about.get("single_item")),
         )
 
@@ -169,5 +169,5 @@ class Query:
 
 
 def _most_excess(cohort: Cohort, central: bool) -> float:
-    """The most noise that nodes put in a sum, over the accounted amount."""
-    return 0.0 if central else cohort.size / cohort.honest
+    """The most noise that a sum holds, over the accounted amount."""
+    return 1.0 if central else cohort.size / cohort.honest

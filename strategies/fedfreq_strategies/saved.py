@@ -74,22 +74,22 @@ def load_query(out: Path) -> Query:
     return query
 
 
-def saved_id(out: Path | None) -> str | None:
-    return load_query(out).id if out and (out / SAVED_QUERY).exists() else None
-
-
 def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any]) -> Query:
     """The saved query, ready to go on. Failed rounds at its end that cost nothing run again."""
     query = load_query(out)
-    before, now = query.options.as_json(), options.as_json()
-    for name in now.keys() - _FREE:
-        if before[name] != now[name]:
-            raise InputError(f"cannot resume: {flag(name)} was {before[name]}, not {now[name]}")
+    check_same_options(query, options)
     if domain.digest != query.domain.digest or dict(about) != query.about:
         raise InputError("cannot resume: the data or the domain is not that of the saved run")
     while query.rounds and not query.rounds[-1].asked:
         _round_path(out, query.rounds.pop().terms.index).unlink()
     return replace(query, options=options)
+
+
+def check_same_options(query: Query, options: Options) -> None:
+    before, now = query.options.as_json(), options.as_json()
+    for name in (name for name in now if name not in _FREE):
+        if before[name] != now[name]:
+            raise InputError(f"cannot resume: {flag(name)} was {before[name]}, not {now[name]}")
 
 
 def _round_path(out: Path, index: int) -> Path:

@@ -11,15 +11,14 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedfreq.data import builtin
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq.node.simulated import World
 from fedfreq.options import Options, flag
 from fedfreq.protocols.registry import protocol_named
 from fedfreq.results.folder import RUN, claimed
 from fedfreq.results.result import Result
 
-from . import account, saved, simulated
+from . import account, simulated
 from .exchange import wait_for_nodes
-from .strategy import FedFreq, new_query_id
+from .strategy import FedFreq
 
 log = logging.getLogger("flwr")
 app = ServerApp()
@@ -71,13 +70,12 @@ def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
         for name in ("data", "domain"):
             if settings[name] not in ("", *builtin.NAMES):
                 settings[name] = str(_absolute(name, str(settings[name])))
-        query_id = saved.saved_id(folder) or new_query_id()
-        result = (_simulate if simulating else _deploy)(grid, settings, folder, query_id)
+        result = (_simulate if simulating else _deploy)(grid, settings, folder)
         result.finish("flower-simulation" if simulating else "flower", began, folder)
     return result
 
 
-def _simulate(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str) -> Result:
+def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     data = settings.pop("data")
     options = Options.of(settings)
     data = data or ("power-law" if protocol_named(options.protocol).local else "names")
@@ -91,7 +89,7 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str)
     # Two nodes are Flower's default, which an app cannot change.
     if pair := nodes == 2 and settings["colluders"] == "" and options.aggregation == "secure":
         options = replace(options, colluders=0)
-    world = World(data, options, query_id)
+    world = simulated.world_for(data, options, folder)
     if (held := world.population.nodes) != nodes:
         raise InputError(
             f"the data has {held} nodes: add --federation-config num-supernodes={held}"
@@ -104,7 +102,7 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str)
     return result
 
 
-def _deploy(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str) -> Result:
+def _deploy(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     if settings.pop("data") or not settings["domain"]:
         raise InputError("deployed nodes read their own data: give domain, and not data")
     options = Options.of(settings)
@@ -116,4 +114,4 @@ def _deploy(grid: Grid, settings: dict[str, Any], folder: Path, query_id: str) -
         raise InputError("value belongs to each node's --node-config; here it can only be 'none'")
     strategy = FedFreq(settings["domain"], **options.as_json())
     strategy.summary()
-    return account.read(strategy.collect(grid, folder, query_id))
+    return account.read(strategy.collect(grid, folder))

@@ -1,5 +1,6 @@
 """Runs a query on a simulated world, and holds its result against the truth."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,22 +10,48 @@ import numpy as np
 import xxhash
 from flwr.serverapp import Grid
 
+from fedfreq.errors import InputError
 from fedfreq.node.simulated import World
+from fedfreq.options import Options
 from fedfreq.results.evaluation import Truth, errors
+from fedfreq.results.folder import SAVED_QUERY, WORLD, write_json
 from fedfreq.results.result import Result
 from fedfreq.users import Users
 
 from .query import Query, Round
+from .saved import check_same_options, load_query
 from .strategy import FedFreq, Progress
 
 
+def world_for(data: Any, options: Options, folder: Path | None) -> World:
+    """A new world, or that of the run saved in ``folder``. What rebuilds it is not private."""
+    if folder is None:
+        return World(data, options)
+    if not (folder / SAVED_QUERY).exists():
+        world = World(data, options)
+        write_json(folder / WORLD, {"private": False, "key": world.key, "data": _digest(world)})
+        return world
+    try:
+        saved = json.loads((folder / WORLD).read_bytes())
+        world, digest = World(data, options, saved["key"]), saved["data"]
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"cannot resume a simulation without its {WORLD}: {error}") from error
+    check_same_options(load_query(folder), world.options)
+    if _digest(world) != digest:
+        raise InputError("cannot resume: the data is not that of the saved run")
+    return world
+
+
+def _digest(world: World) -> str:
+    users, digest = world.dataset.users, xxhash.xxh3_64()
+    for column in (users.start, users.item, users.value, users.count):
+        if column is not None:
+            digest.update(np.ascontiguousarray(column).data)
+    return digest.hexdigest()
+
+
 def about(world: World) -> dict[str, Any]:
-    dataset = world.dataset
-    return {
-        "single_item": dataset.single_item,
-        "public_domain": dataset.public_domain,
-        "data_digest": xxhash.xxh3_64_hexdigest(np.ascontiguousarray(dataset.users.item).data),
-    }
+    return {"single_item": world.dataset.single_item, "public_domain": world.dataset.public_domain}
 
 
 def plan(world: World) -> Query:
@@ -44,7 +71,7 @@ def collect(
     return FedFreq(world.dataset.domain, **world.options.as_json()).collect(
         grid,
         folder,
-        world.query,
+        query_id=world.query,
         about=about(world),
         nodes=world.population.nodes,
         simulation=simulation,

@@ -20,7 +20,7 @@ from fedfreq.messages import QUERY
 from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
 from fedfreq.protocols.registry import estimator_named, protocol_named
-from fedfreq.results.folder import claimed
+from fedfreq.results.folder import SAVED_QUERY, claimed
 from fedfreq.results.result import Result
 from fedfreq.terms import Hello, Welcome
 
@@ -61,7 +61,7 @@ class FedFreq(Strategy):
         began = time.perf_counter()
         with claimed(out, self.options.resume) as folder:
             self.summary()
-            query = self.collect(grid, folder, saved.saved_id(folder) or new_query_id())
+            query = self.collect(grid, folder)
             result = account.read(query)
             result.finish("flower", began, folder)
         return result
@@ -70,8 +70,8 @@ class FedFreq(Strategy):
         self,
         grid: Grid,
         folder: Path | None,
-        query_id: str,
         *,
+        query_id: str | None = None,
         about: Mapping[str, Any] | None = None,
         nodes: int | None = None,
         simulation: str = "",
@@ -80,10 +80,11 @@ class FedFreq(Strategy):
         """Ask the nodes, round by round, and return the sums without reading them."""
         options, domain, about = self.options, self.domain, about or {}
         query = None
-        if folder and saved.saved_id(folder):
+        if folder and (folder / SAVED_QUERY).exists():
             query = saved.resumed(folder, options, domain, about)
             if query.next_round() is None:
                 return query
+        query_id = query.id if query else query_id or new_query_id()
         hello = replace(Hello.opening(query_id, options, domain), simulation=simulation)
         roster = self._greet(grid, hello, nodes or options.nodes)
         if query is None:
