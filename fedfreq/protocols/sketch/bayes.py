@@ -3,19 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from fedfreq.arrays import Ints
+from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.sketch.capping import clip_gain, uncapped, unclipped
 from fedfreq.protocols.sketch.counts import Counts
+from fedfreq.protocols.sketch.graph import Table
+from fedfreq.protocols.sketch.headcount import sharpened, users_by_round
 from fedfreq.protocols.sketch.means import means
 from fedfreq.protocols.sketch.prior import Z95, Evidence, Prior
-from fedfreq.protocols.sketch.graph import Table
 from fedfreq.protocols.sketch.propagation import propagate
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.protocols.sketch.tallies import Tallies
@@ -25,18 +25,16 @@ Sums = Sequence[RoundSum[Sketch]]
 
 def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     """Estimate the frequencies among all users, or ``only`` among those of one cohort."""
-    asked = [s for s in sums if only in (None, s.cohort)]
-    if not asked:
-        raise InputError(f"cohort {only} has no sum")
+    asked = _asked(sums, only)
     tallies = Tallies.of(asked)
     read = [s for s in asked if s.protocol.cap == tallies.cap]
-    slots = decode(sums, domain, only)
-    items, values = slots, (None, None, None)
+    seen = sharpened(read)
+    items = slots = decode(sums, domain, only)
+    mean = mean_low = mean_high = None
     if domain.has_values:
-        items = _items(slots, Tallies.of(read))
-        values = means(slots, items)
+        items = _items(slots, seen)
+        mean, mean_low, mean_high = means(slots, items)
 
-    seen = _sharpened(Tallies.of(read), read)
     counts = Counts.of(items)
     if not (last := read[-1].protocol).direct:
         counts = unclipped(counts, seen, last.rows, last.width)
@@ -54,7 +52,8 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     )
     ends = (shares.value, shares.value - shares.below, shares.value + shares.above)
     frequency, low, high = (end.clip(0, 1) for end in ends)
-    return Estimate(users, frequency, low, high, *values, tallies.facts(), tallies.warnings())
+    facts, warnings = tallies.facts(), tallies.warnings()
+    return Estimate(users, frequency, low, high, mean, mean_low, mean_high, facts, warnings)
 
 
 def decode(sums: Sums, domain: Domain, only: int | None = None) -> Evidence:
@@ -63,7 +62,7 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Evidence:
     It covers the rounds that have the last round's cap, or ``only`` one cohort, which the other
     rounds with its cap then help to decode.
     """
-    cap = [s for s in sums if only in (None, s.cohort)][-1].protocol.cap
+    cap = _asked(sums, only)[-1].protocol.cap
     sums = [s for s in sums if s.protocol.cap == cap]
     tallies = Tallies.of(sums)
     # Rounds with the same hashes are one table. The cohort that was asked for comes first.
@@ -77,26 +76,30 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Evidence:
     order = np.argsort(domain.fingerprints)
     if domain.has_values:
         order = (2 * order[:, None] + np.arange(2)).ravel()
-    tables = [_table(group, domain, order, tallies) for group in groups.values()]
+    users = dict(zip(sums, users_by_round(sums), strict=True))
+    tables = [
+        _table(group, sum(users[s] for s in group), tallies, domain, order)
+        for group in groups.values()
+    ]
     evidence = propagate(tables, _first_guess(tallies, len(order)), first=only is not None)
     return evidence.at(np.argsort(order))
 
 
-def _table(group: Sums, domain: Domain, order: Ints, overall: Tallies) -> Table:
-    protocol, tallies = group[0].protocol, Tallies.of(group)
+def _asked(sums: Sums, only: int | None) -> Sums:
+    if not (asked := [s for s in sums if only in (None, s.cohort)]):
+        raise InputError(f"cohort {only} has no sum")
+    return asked
+
+
+def _table(group: Sums, users: float, overall: Tallies, domain: Domain, order: Ints) -> Table:
+    """The sum of rounds with the same hashes, with its slots in ``order``."""
+    protocol = group[0].protocol
     table = np.sum([protocol.table(s.total) for s in group], axis=0)
     noise = sum(s.protocol.table_variance * s.noise_excess for s in group)
     gain = 1.0 if protocol.direct else clip_gain(overall, protocol.width)
-    if gain < 1:  # each pair that a user's clip removes is an error of 1 in some cell
-        noise += (
-            (1 - gain)
-            * overall.pairs(overall.cap)
-            * tallies.users
-            / overall.users
-            / protocol.width
-            / 2
-        )
-    users = max(tallies.users, tallies.users_sd)
+    if gain < 1:  # two pairs that share a cell and a sign leave an error of 1 there
+        pairs = overall.pairs(overall.cap) * users / overall.users
+        noise += (1 - gain) * pairs / (2 * protocol.width)
     return Table.of(table / gain, *protocol.places(domain, order), noise / gain**2, users)
 
 
@@ -107,7 +110,7 @@ def _first_guess(tallies: Tallies, slots: int) -> Prior:
         pairs = users - (tallies.outside if tallies.outside > 2 * tallies.flags_sd else 0)
         doubt = 2 * math.hypot(tallies.users_sd, tallies.flags_sd)
     elif pairs := tallies.pairs(tallies.cap):
-        rough = 0.1 * pairs * (tallies.cap > 4)  # larger sizes share their bins
+        rough = 0.2 * pairs * (tallies.cap > 4)  # larger sizes share their bins
         doubt = rough + 4 * tallies.cap * tallies.sizes_sd
     else:
         pairs = doubt = users * tallies.cap if tallies.sizes_sd else 0.0
@@ -119,23 +122,3 @@ def _items(slots: Evidence, tallies: Tallies) -> Evidence:
     """The evidence on each item's two slots together."""
     measured, variance = (x[::2] + x[1::2] for x in (slots.measured, slots.variance))
     return Evidence(measured, variance, _first_guess(tallies, len(measured))).learned(50)
-
-
-def _sharpened(tallies: Tallies, sums: Sums) -> Tallies:
-    """With one item a user, a direct table counts the users again, less those outside."""
-    if tallies.sizes is not None or not tallies.users_sd:
-        return tallies
-    if not all(s.protocol.direct for s in sums):
-        return tallies
-    inside = float(sum(s.protocol.table(s.total).sum() for s in sums))
-    noise = sum(s.protocol.slots * s.protocol.table_variance * s.noise_excess for s in sums)
-    counted = tallies.users_sd**2
-    weights = np.array([1 / (counted + noise), 1 / tallies.flags_sd**2])
-    measured = np.average([tallies.users - inside, tallies.outside], weights=weights, keepdims=True)
-    prior = Prior.over_counts(0.01 * tallies.users, tallies.users + 4 * tallies.users_sd)
-    outside, doubt = Evidence(measured, 1 / weights.sum(keepdims=True), prior).moments()
-    trust = counted / (counted + noise)
-    users = tallies.users + trust * (inside + outside[0] - tallies.users)
-    return replace(
-        tallies, users=max(users, 1.0), users_sd=math.sqrt(trust * noise + trust**2 * doubt[0])
-    )

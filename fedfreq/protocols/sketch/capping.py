@@ -3,13 +3,14 @@
 import numpy as np
 from scipy.special import i0e, i1e
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.counts import Counts
 from fedfreq.protocols.sketch.prior import Z95
-from fedfreq.protocols.sketch.tallies import _SIZE_BOTTOMS, SIZE_TOPS, Tallies
+from fedfreq.protocols.sketch.tallies import SIZE_TOPS, Tallies
 
-_SIZES = np.sqrt(_SIZE_BOTTOMS * SIZE_TOPS)
-# How far the loss to the cap may lie from the modelled one; see `uncapped`.
+_BOTTOMS = np.append(1, SIZE_TOPS[:-1] + 1)
+_SIZES = np.sqrt(_BOTTOMS * SIZE_TOPS)
+# The range of a true loss over the modelled one, as seen in ratings and in text (docs/decoder.md).
 _LEAST_LOSS, _MOST_LOSS = 0.5, 1.5
 
 
@@ -30,7 +31,7 @@ def unclipped(counts: Counts, tallies: Tallies, rows: int, width: int) -> Counts
     gain = clip_gain(tallies, width)
     if gain == 1 or not counts.value.any():
         return counts
-    kept = _holders(counts.value, tallies) * _keeps(tallies.cap)
+    kept = _holders(counts.value, tallies) * _keeps(tallies.cap, len(counts.value))
     value = np.interp(counts.value, kept @ _gains(tallies.cap, width) / gain, kept.sum(axis=1))
     value = np.where(counts.value < kept[-1].sum(), value, np.minimum(counts.value, tallies.users))
     mates = np.sum((value / tallies.users) ** 2) / (2 * rows * width)
@@ -39,46 +40,50 @@ def unclipped(counts: Counts, tallies: Tallies, rows: int, width: int) -> Counts
 
 
 def uncapped(counts: Counts, tallies: Tallies) -> Counts:
-    """Add to each count the holders who dropped the item because of the cap.
-
-    The model's users differ in size alone. Real users with many items lean to rare ones, so a
-    cap that cuts only the largest users costs frequent items less than the model says. The
-    estimate therefore takes the modelled loss times the root of the share of pairs left out, and
-    the interval reaches from well below that to well above the model.
-    """
-    if tallies.sizes is None:
+    """Add to each count the holders who dropped the item because of the cap."""
+    if tallies.sizes is None or tallies.cap >= len(counts.value):
         return counts
-    left_out = tallies.pairs_left_out()
-    if left_out and counts.value.any():
-        rate = _smoothed(counts)
-        holders, keeps = _holders(rate, tallies), _keeps(tallies.cap)
-        kept, lost = holders @ keeps, holders @ (1 - keeps)
-
-        def loss(count: Floats) -> Floats:
-            return np.asarray(np.interp(count, kept, lost))
-
-        lean = np.sqrt(left_out)
-        trust = lean + (1 - lean) * 4 * _rarity(rate) ** 3  # 1 on average over the pairs
-        added = trust * loss(rate)
-        chance = Counts(rate, counts.below, counts.above).sampled(1.0)
-        fewest, most = np.maximum(rate - chance.below, 0), rate + chance.above
-        # An end has three errors: that of the kept count, that of the model, and chance.
-        below = [
-            counts.below + added - trust * loss(fewest),
-            added * (1 - _LEAST_LOSS * lean),
-            Z95 * np.sqrt(added),
-        ]
-        above = [
-            counts.above + np.maximum(trust, 1) * (loss(most) - loss(rate)),
-            _MOST_LOSS * np.maximum(added, loss(rate)) - added,
-            Z95 * np.sqrt(_MOST_LOSS * loss(most)),
-        ]
-        counts = Counts(
-            counts.value + added,
-            np.minimum(np.linalg.norm(below, axis=0), added + counts.below),
-            np.linalg.norm(above, axis=0),
-        )
+    if counts.value.any() and tallies.believed_sizes()[tallies.cap < SIZE_TOPS].any():
+        counts = _with_losses(counts, tallies)
     return Counts(counts.value, counts.below, counts.above + _users_of_unknown_size(tallies))
+
+
+def _with_losses(counts: Counts, tallies: Tallies) -> Counts:
+    """The modelled loss, moved toward rare items, with an interval that doubts the model.
+
+    The model's users differ in size alone. Real users with many items lean to rare ones, so a cap
+    that cuts only the largest users costs frequent items less than the model says.
+    """
+    rate = _smoothed(counts)
+    holders, keeps = _holders(rate, tallies), _keeps(tallies.cap, len(rate))
+    # Where the cap falls inside a bin of sizes, those users may have lost nothing.
+    drops = np.where(tallies.cap < _BOTTOMS, 1 - keeps, 0)
+    may_drop = np.where(tallies.cap < _BOTTOMS, drops, 1 - np.minimum(tallies.cap / SIZE_TOPS, 1))
+
+    def loss(count: Floats, dropped: Floats = drops) -> Floats:
+        return np.asarray(np.interp(count, holders @ keeps, holders @ dropped))
+
+    lean = np.sqrt(np.average(drops, weights=tallies.believed_sizes() * _SIZES))
+    trust = lean + (1 - lean) * _rarity(rate)  # 1 on average over the pairs
+    added = trust * loss(rate)
+    chance = Counts(rate, counts.below, counts.above).sampled(1.0)
+    fewest, most = np.maximum(rate - chance.below, 0), rate + chance.above
+    # An end has three errors: that of the kept count, that of the model, and chance.
+    below = [
+        counts.below + added - trust * loss(fewest),
+        added * (1 - _LEAST_LOSS * lean),
+        Z95 * np.sqrt(added),
+    ]
+    above = [
+        counts.above + np.maximum(trust, 1) * (loss(most) - loss(rate)),
+        _MOST_LOSS * np.maximum(added, loss(rate, may_drop)) - added,
+        Z95 * np.sqrt(_MOST_LOSS * loss(most, may_drop)),
+    ]
+    return Counts(
+        counts.value + added,
+        np.minimum(np.linalg.norm(below, axis=0), added + counts.below),
+        np.linalg.norm(above, axis=0),
+    )
 
 
 def _users_of_unknown_size(tallies: Tallies) -> float:
@@ -92,10 +97,19 @@ def _users_of_unknown_size(tallies: Tallies) -> float:
 
 
 def _rarity(rate: Floats) -> Floats:
-    """(items,) the share of the pairs that belong to more frequent items; ties count half."""
-    level = np.unique(-rate, return_inverse=True)[1]
-    pairs = np.bincount(level, rate)
-    return np.asarray((pairs.cumsum() - pairs / 2)[level] / pairs.sum())
+    """(items,) the cubed share of the pairs in clearly more frequent items, over its mean."""
+    seen, items = _levels(rate)
+    pairs = seen * items
+    rarity = (1 / (1 + (seen[:, None] / seen) ** 2) @ pairs) ** 3
+    return np.asarray(np.interp(rate, seen, rarity / np.average(rarity, weights=pairs)))
+
+
+def _levels(rate: Floats) -> tuple[Floats, Ints]:
+    """(levels,) rising counts that stand for all the items, and for how many each stands."""
+    rate = np.maximum(rate, 1e-9)
+    level = np.rint(4 * np.log(rate / 1e-9)).astype(np.int64)
+    items = np.bincount(level)
+    return np.bincount(level, rate)[items > 0] / items[items > 0], items[items > 0]
 
 
 def _smoothed(counts: Counts) -> Floats:
@@ -120,9 +134,9 @@ def _gains(cap: int, width: int) -> Floats:
     return np.asarray(i0e(others) + i1e(others))
 
 
-def _keeps(cap: int) -> Floats:
+def _keeps(cap: int, items: int) -> Floats:
     """(sizes,) the chance that a user keeps any one item."""
-    return np.asarray(np.minimum(cap / _SIZES, 1))
+    return np.asarray(np.minimum(cap / np.minimum(_SIZES, items), 1))
 
 
 def _holders(rate: Floats, tallies: Tallies) -> Floats:
@@ -132,15 +146,12 @@ def _holders(rate: Floats, tallies: Tallies) -> Floats:
     the chances add up to k, and the appeals give the counts that were seen.
     """
     users = tallies.believed_sizes()
-    level = np.rint(4 * np.log(np.maximum(rate, 1e-9) / 1e-9)).astype(np.int64)
-    items = np.bincount(level)
-    seen = np.bincount(level, rate)[items > 0] / items[items > 0]
-    items = items[items > 0]
-    appeal = seen / rate.sum()
+    seen, items = _levels(rate)
+    appeal = seen / (seen @ items)
     appeals, reaches = np.geomspace(1e-12, 1e2, 600), np.geomspace(1e-2, 1e8, 200)
     for _ in range(6):
         sizes = -np.expm1(-np.outer(reaches, appeal)) @ items
         reach = np.interp(_SIZES, sizes, reaches)
         holders = -np.expm1(-np.outer(appeals, reach)) * users
-        appeal = np.interp(seen, holders @ _keeps(tallies.cap), appeals)
+        appeal = np.interp(seen, holders @ _keeps(tallies.cap, len(rate)), appeals)
     return np.asarray(holders)

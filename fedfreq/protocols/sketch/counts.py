@@ -22,6 +22,8 @@ class Counts:
         """Posterior means. A count is whole, so one that is all but certain is rounded."""
         mean, variance = evidence.moments()
         low, high = evidence.interval()
+        # No number of items can teach the prior to tell 0 from a count far below the noise.
+        low = np.where(low**2 < evidence.variance / 4, 0, low)
         certain = (variance < 0.03) & (evidence.variance < 0.03)
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
         return cls(mean, mean - low, high - mean)

@@ -21,8 +21,8 @@ _FEW = 30.0  # a component that explains fewer measurements shares its weight wi
 class Prior:
     """A mixture of normal laws, in rising order. All arrays are (components,).
 
-    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning,
-    and learning keeps the mean within ``mean_range`` as far as the measurements allow.
+    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning.
+    Learning keeps the mean within ``mean_range``, as far as the measurements allow.
     """
 
     centre: Floats
@@ -33,7 +33,7 @@ class Prior:
 
     @classmethod
     def over_counts(cls, average: float, most: float, doubt: float = 0.0) -> Self:
-        """Counts up to ``most``, with a tail like count^-2 and a mean within ``doubt`` of ``average``."""
+        """Counts up to ``most``, with a tail like count^-2 and the mean ``average`` +- ``doubt``."""
         steps = np.ceil(np.log(max(most / _EXACT_COUNTS, 1)) / np.log(_GROWTH))
         centre = np.append(
             np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
@@ -41,10 +41,11 @@ class Prior:
         gap = np.gradient(centre)
         variance = np.where(centre < _EXACT_COUNTS, 0, (0.55 * gap) ** 2)
         edges = np.concatenate(([0], (centre[1:] + centre[:-1]) / 2, centre[-1:]))
-        scales = average * np.geomspace(1e-2, 1e2, 200)[:, None]
+        typical = max(average, doubt / 2)
+        scales = typical * np.geomspace(1e-2, 1e2, 200)[:, None]
         weights = -np.diff(1 / (1 + edges / scales))
         weights /= weights.sum(axis=1, keepdims=True)
-        guess = weights[np.abs(weights @ centre - average).argmin()]
+        guess = weights[np.abs(weights @ centre - typical).argmin()]
         return cls(centre, variance, guess, guess, (0.99 * average - doubt, 1.01 * average + doubt))
 
     @classmethod
@@ -103,10 +104,15 @@ class Evidence:
         blur = np.exp(np.average(np.log(self._variance), weights=self._size))
         offset = centre - self.prior.median
         hidden = offset * np.exp(-(offset**2) / (8 * blur))
+        low, high = self.prior.mean_range
+        weighted = self._likelihood * self._components()[1]
         for _ in range(steps):
-            explained = weight * ((self._size / (self._likelihood @ weight)) @ self._likelihood)
-            weight = _smoothed(explained) + _GUESS_WEIGHT * self.prior.guess
-            weight = _tilted(weight / weight.sum(), hidden, self.prior)
+            each = self._size / (self._likelihood @ weight)
+            mean = float(each @ weighted @ weight) / self.measured.size
+            weight = (
+                _smoothed(weight * (each @ self._likelihood)) + _GUESS_WEIGHT * self.prior.guess
+            )
+            weight = _tilted(weight / weight.sum(), hidden, min(max(mean, low), high) - mean)
         learned = copy(self)
         learned.prior = replace(self.prior, weight=weight)
         return learned
@@ -177,13 +183,9 @@ def _smoothed(explained: Floats) -> Floats:
     return explained + np.diff(flow, prepend=0, append=0)
 
 
-def _tilted(weight: Floats, direction: Floats, prior: Prior) -> Floats:
-    """One bounded Newton step of exponential tilting, toward a mean in the prior's range."""
-    mean = weight @ prior.centre
-    gap = min(max(mean, prior.mean_range[0]), prior.mean_range[1]) - mean
-    if not gap:
-        return weight
+def _tilted(weight: Floats, direction: Floats, gap: float) -> Floats:
+    """One bounded Newton step of exponential tilting, toward a mean that is ``gap`` higher."""
     direction = direction - weight @ direction
-    slope = max(weight @ direction**2, 1e-12)
+    slope = max(float(weight @ direction**2), 1e-12)
     weight = weight * np.exp(np.clip(gap / slope * direction, -0.3, 0.3))
     return np.asarray(weight / weight.sum())

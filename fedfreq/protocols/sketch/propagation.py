@@ -7,6 +7,7 @@ first-order correction in each cell stands in for their answers (approximate mes
 and they cost a few sparse products. Only the clear slots keep a message on every edge.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -85,15 +86,43 @@ class _Beliefs:
         self._update_cells()
 
     def settle(self) -> Evidence:
-        levels = []
+        evidence = self._converge()
+        if self.graph.tables > 1 and self._free_spikes():
+            evidence = self._converge()
+        return evidence
+
+    def _converge(self) -> Evidence:
+        """In a table far too small, slots take turns to claim the same users. Such passes give
+        more pairs than there are, and their evidence is passed over."""
+        levels, best, least = [], None, math.inf
         for passes in range(1, _MOST_PASSES + 1):
             evidence = self._update_slots()
-            moved = self._update_beliefs(evidence)
+            mean, variance = evidence.moments()
+            top = mean.argmax()
+            still = (mean[top] - self.mean[top]) ** 2 < evidence.variance[top]
+            self._update_beliefs(evidence.prior, mean, variance)
             self._update_cells()
+            if (claimed := max(mean.mean() / self.prior.mean_range[1], 1.25)) <= least:
+                best, least = evidence, claimed
             levels.append(np.log(self.cell_variance).mean())
-            if passes >= _LEAST_PASSES and np.ptp(levels[-3:]) < _SETTLED and moved < 1:
+            if passes >= _LEAST_PASSES and still and np.ptp(levels[-3:]) < _SETTLED:
                 break
-        return evidence
+        return best or evidence
+
+    def _free_spikes(self) -> bool:
+        """Find counts that show in one table and that the others have outvoted; let them differ."""
+        graph, found = self.graph, False
+        for table, rows in enumerate(np.bincount(graph.table_of_row)):
+            cells = graph.cells_of(table)
+            residual = signed(self.residual[cells])
+            stuck = residual > np.sqrt(_OUTLIER * unsigned(self.cell_variance[cells]))
+            if rows > 2 and stuck.any():
+                spikes = graph.collect_one(table, stuck.astype(float)) >= rows - rows // 5
+                square = (graph.collect_one(table, residual)[spikes] / rows) ** 2
+                self.variance[spikes] += square
+                self.drift.own[spikes] += square / graph.share[table]
+                found |= bool(spikes.any())
+        return found
 
     def in_first_table(self) -> tuple[Floats, Floats]:
         """(slots,) measurements of the first table's own counts, and their variances."""
@@ -180,19 +209,13 @@ class _Beliefs:
         self.edge_mean[:, some] += _STEP * (mean - self.edge_mean[:, some])
         self.edge_variance[:, some] += _STEP * (variance - self.edge_variance[:, some])
 
-    def _update_beliefs(self, evidence: Evidence) -> float:
-        """Return how far the largest count moved, in standard deviations."""
-        graph = self.graph
-        self.prior = evidence.prior
-        mean, variance = evidence.moments()
-        move = mean - self.mean
-        self.mean += _STEP * move
+    def _update_beliefs(self, prior: Prior, mean: Floats, variance: Floats) -> None:
+        graph, self.prior = self.graph, prior
+        self.mean += _STEP * (mean - self.mean)
         self.variance += _STEP * (variance - self.variance)
         faint = graph.cell_share**2 * gross(graph.spread(variance, self.clear))
         echo = self.residual * np.minimum(faint / self.cell_variance, 1)
         self.echo += _STEP * (echo - self.echo)
-        top = mean.argmax()
-        return float(abs(move[top]) / np.sqrt(evidence.variance[top]))
 
     def _choose_clear(self, evidence: Evidence) -> None:
         graph = self.graph
