@@ -47,13 +47,24 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [
-            ("", "protocol", "trust", "rounds", "shape", "cap", "largest error", "upload a node")
+            (
+                "",
+                "protocol",
+                "trust",
+                "rounds",
+                "shape",
+                "cap",
+                "largest error",
+                "in 9 of 10",
+                "upload",
+            )
         ]
         for number, each in enumerate(self.choices, 1):
             rounds, cap = each.options["rounds"], each.options.get("max_items", "none")
             cohorts = f"{rounds:,} of {math.ceil(self.nodes / rounds):,} nodes"
             what = (f"{number}.", each.protocol, each.trust, cohorts, each.shape, str(cap))
-            rows.append((*what, f"{each.max_error:.2g}", f"{each.upload_bytes:,} B"))
+            errors = (f"{each.max_error:.2g}", f"{each.sure_error:.2g}")
+            rows.append((*what, *errors, f"{each.upload_bytes:,} B"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         trusts = dict.fromkeys(each.trust for each in self.choices)
@@ -90,7 +101,7 @@ def plan(
     """
     given = Options.of(options)
     changed = {k: v for k, v in vars(given).items() if v != getattr(Options(), k)}
-    allowed = {*SETTINGS, *(("value_range", "domain") if sample is None else READING)}
+    allowed = {*SETTINGS, *(("value_range",) if sample is None else READING)}
     if extra := sorted(changed.keys() - allowed):
         reason = "needs a sample" if extra[0] in READING else "is not an input of a plan"
         raise InputError(f"{flag(extra[0])} {reason}")
@@ -123,7 +134,10 @@ def plan(
     domain = Domain(("",) * size, np.broadcast_to([-1.0, 1.0], (size, 2)) if values else None)
     job = Job(crowd, domain, single_item, _with_nodes(given, users), max_upload or math.inf)
     if not job.fewest_rounds <= min(job.nodes, MAX_ROUNDS):
-        raise InputError(f"{job.nodes:,} nodes cannot be asked in {job.fewest_rounds:,} rounds")
+        raise InputError(
+            f"{job.fewest_rounds:,} rounds are more than the nodes, or than {MAX_ROUNDS:,}: "
+            "lower --rounds or raise --cohort-size"
+        )
     if job.fewest_rounds * (given.cohort_size or job.nodes) < job.nodes:
         raise InputError(f"{given.rounds} rounds of {given.cohort_size} cannot ask every node")
     settled = {"target_error", "cohort_size", "max_items", *([] if drawn else ["users"])}
@@ -160,7 +174,7 @@ def _notes(job: Job, best: Choice, top: float) -> tuple[str, ...]:
     notes = {
         "The error is about as large as the top frequency, so little will be learned: "
         "get more users, or raise --epsilon.": best.max_error > top / 2,
-        f"No choice meets --target-error {target}.": best.max_error > (target or 1),
+        f"This may miss --target-error {target}.": best.sure_error > (target or 1),
         "The sketch is left out: a secure sum needs 3 nodes a round.": (
             job.nodes < 3 * job.fewest_rounds
         ),

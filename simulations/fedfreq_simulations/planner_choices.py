@@ -32,15 +32,17 @@ _WORTH = 0.95  # further rounds must cut the error to this share of what it was
 class Choice:
     """One way to run the query.
 
-    trust:     "distributed", "central" or "local", as in a run's result
-    max_error: the largest error in any frequency, in a typical (median) run
-    options:   for `fedfreq_simulations.run`
+    trust:      "distributed", "central" or "local", as in a run's result
+    max_error:  the largest error in any frequency, in a typical (median) run
+    sure_error: the same, which 9 runs of 10 stay under
+    options:    for `fedfreq_simulations.run`
     """
 
     protocol: str
     trust: str
     shape: str
     max_error: float
+    sure_error: float
     upload_bytes: int
     options: dict[str, Any]
 
@@ -113,10 +115,14 @@ def _sketch(job: Job, setting: Setting) -> tuple[Choice | None, bool]:
         "sketch",
         "central" if exposed else "distributed",
         "one cell an item" if sketch.direct else f"{sketch.rows} x {sketch.width:,}",
-        Forecast(job.crowd, sizer.schedule, sketch).largest_error(sketch),
+        *_errors(Forecast(job.crowd, sizer.schedule, sketch), sketch),
         job.upload(sketch, options),
         chosen | {"rows": sketch.rows, "width": max(sketch.width, 2)},
     ), cramped
+
+
+def _errors(forecast: Forecast, sketch: Sketch) -> tuple[float, float]:
+    return forecast.largest_error(sketch), forecast.largest_error(sketch, 0.9)
 
 
 def _widest(job: Job, sizer: Sizer, wanted: Sketch, options: Options) -> int:
@@ -141,9 +147,10 @@ def best_local(job: Job) -> Iterator[Choice]:
     def choice(name: str, protocol: PCKV | privkv.PrivKV, trials: float) -> Choice:
         facts = {k: v for k, v in protocol.facts().items() if k != "budget"}
         chosen = {"protocol": name, "aggregation": "plain", "rounds": options.rounds, **facts}
-        error = _LocalForecast(job.crowd, protocol, trials, facts.get("max_items", keys)).error()
+        forecast = _LocalForecast(job.crowd, protocol, trials, facts.get("max_items", keys))
+        errors = _errors(forecast, forecast.table)
         shape = facts.get("variant", "one key a user")
-        return Choice(name, trust, shape, error, job.upload(protocol, options), chosen)
+        return Choice(name, trust, shape, *errors, job.upload(protocol, options), chosen)
 
     one_key = privkv.PrivKV(keys, *privkv.split(epsilon, "tight", values))
     if job.upload(one_key, options) <= job.max_upload:
@@ -167,8 +174,8 @@ class _LocalForecast(Forecast):
         self, crowd: Crowd, protocol: PCKV | privkv.PrivKV, trials: float, cap: int
     ) -> None:
         keys = protocol.domain_size
-        self._table = Sketch(keys, 1, keys, direct=True)
-        super().__init__(crowd, Schedule(), self._table, cap)
+        self.table = Sketch(keys, 1, keys, direct=True)
+        super().__init__(crowd, Schedule(), self.table, cap)
         counts = protocol.counts(np.zeros(protocol.length, np.int64))
         self._base, self._gain, self._trials = counts.base, counts.gain, trials
 
@@ -179,6 +186,3 @@ class _LocalForecast(Forecast):
         binomial = users**2 * shown * (1 - shown) / (self._trials * self._gain**2)
         # The error is against these very users, so their own scatter is no part of it.
         return np.asarray(binomial - count * (1 - frequency))
-
-    def error(self) -> float:
-        return self.largest_error(self._table)

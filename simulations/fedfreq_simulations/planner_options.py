@@ -1,4 +1,4 @@
-"""The options of a run that a plan takes too. `fedfreq --help` reads this, so it imports nothing."""
+"""The options of a run that a plan takes too. It imports nothing, for the sake of `--help`."""
 
 READING = ("user", "item", "value", "count", "delimiter", "value_range", "domain", "keys")
 SETTINGS = (

@@ -154,7 +154,7 @@ class Forecast:
     def _unexplained(self) -> tuple[Floats, Floats]:
         """Logarithms of rising variances, and of the slots' summed squared errors under each."""
         law, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
-        top = math.log(max(law.items @ law.count**2, 1) + 1)
+        top = math.log(float(law.items @ law.count**2) + 2)
         grid = np.linspace(math.log(EXACT), top, 30)
         left = []
         for variance in np.exp(grid):
@@ -194,7 +194,7 @@ class _Law:
         count, items = np.append(whole, expected[~small]), np.append(poisson, items[~small])
         steps = np.log(np.maximum(count / _WHOLE, 1)) / math.log(_GROWTH)
         level = np.rint(np.minimum(count, _WHOLE) + steps).astype(np.int64)
-        merged = np.bincount(level, items)
+        merged = np.bincount(level, items).astype(float)
         used = merged > 1e-4
         count = np.bincount(level, items * count)[used] / merged[used]
         return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (0.11 * count) ** 2))

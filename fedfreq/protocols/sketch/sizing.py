@@ -14,7 +14,7 @@ from fedfreq.protocols.sketch.tallies import SIZE_TOPS
 
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
-_MARGIN = 1.15  # the forecast is that of an endless table under a known prior
+_MARGIN = 1.05  # the forecast is that of an endless table under a known prior
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
 _CLIFF = 1.7
 _CLIP_BIAS = 0.02

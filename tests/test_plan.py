@@ -1,0 +1,103 @@
+"""`fedfreq plan`, held against runs."""
+
+import shlex
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from typer.testing import CliRunner
+
+from fedfreq.errors import InputError
+from fedfreq_simulations import plan, shortcut
+from fedfreq_simulations.cli import app
+
+LAW = {"users": 20_000, "domain_size": 3000, "nodes": 60}
+
+
+def zipf_table(items=3000):
+    rank = np.arange(1, items + 1)
+    return pa.table({"item": rank, "count": 10**7 // rank})
+
+
+def check(choices, data, users):
+    for choice in choices:
+        options = choice.options | {"users": users}
+        infos = [shortcut.run(data, **options, seed=seed).info for seed in range(5)]
+        error = np.median([info["simulation"]["error"]["max_error"] for info in infos])
+        assert 1 / 1.5 < error / choice.max_error < 1.5, choice
+        assert infos[0]["upload_bytes_per_node"] == pytest.approx(choice.upload_bytes, rel=0.02)
+        assert (infos[0]["trust"], infos[0]["pilot"]) == (choice.trust, False)
+
+
+def test_predictions_for_an_assumed_law():
+    choices = plan(**LAW, epsilon=2, cohort_size=30, max_upload=4000).choices
+    assert [each.trust for each in choices] == ["distributed", "central", "local", "local"]
+    check(choices, zipf_table(), LAW["users"])
+
+
+def test_predictions_for_a_sample_with_values_and_several_items_a_user():
+    choices = plan("linear", keys=30, users=10_000, nodes=4, epsilon=2).choices
+    assert choices[0].shape == "one cell an item"
+    check(choices, "linear", 10_000)
+
+
+def test_limits_are_kept_and_cost_accuracy():
+    free = plan(**LAW)
+    tight = plan(**LAW, cohort_size=10, max_upload=1500)
+    assert free.best.options["rounds"] == 1
+    assert tight.best.max_error > free.best.max_error
+    for choice in tight.choices:
+        assert choice.upload_bytes <= 1500
+        assert choice.options["rounds"] >= 6
+
+
+def test_short_bytes_are_made_up_for_by_rounds():
+    given = {"users": 10**6, "domain_size": 10**5, "nodes": 600, "epsilon": 4, "max_upload": 4500}
+    best, single = plan(**given).best, plan(**given, rounds=1).best
+    assert best.options["rounds"] > 1
+    assert best.max_error < single.max_error / 1.5
+
+
+def test_a_local_protocol_is_recommended_where_no_secure_sum_fits():
+    assert plan(**LAW | {"nodes": 2}).best.trust == "local"
+    assert plan(users=50_000, domain_size=20, max_upload=50).best.trust == "local"
+
+
+def test_a_target_saves_bytes_or_is_said_to_be_missed():
+    loose = plan(**LAW, target_error=0.01).best
+    assert loose.max_error < 0.01
+    assert loose.upload_bytes < plan(**LAW).best.upload_bytes
+    assert "may miss --target-error" in str(plan(**LAW, target_error=1e-5))
+
+
+def test_the_printed_command_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my labs.csv").write_text("item,value\n" + "a,1\nb,2\n" * 500)
+    words = ["plan", "my labs.csv", "--value-range", "0", "5", "--nodes", "3"]
+    printed = CliRunner().invoke(app, words, catch_exceptions=False).output
+    command = shlex.split(printed.split("Recommended: 1. ")[1].splitlines()[0])
+    assert CliRunner().invoke(app, command[1:], catch_exceptions=False).exit_code == 0
+    assert (tmp_path / "DIR" / "estimates.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"users": 100}, "give --users and --domain-size"),
+        (LAW | {"zipf": float("nan")}, "--zipf must be a number"),
+        (LAW | {"domain_size": 10**9}, "--domain-size must be"),
+        (LAW | {"items_per_user": 0.5}, "--items-per-user must be"),
+        (LAW | {"max_upload": 3}, "raise --max-upload"),
+        (LAW | {"node_users": 2}, "cannot hold"),
+        (LAW | {"rounds": 2, "cohort_size": 5}, "cannot ask every node"),
+        (LAW | {"width": 100}, "--width is not an input"),
+        (LAW | {"item": "code"}, "--item needs a sample"),
+        (LAW | {"domain": "codes.txt"}, "--domain needs a sample"),
+        ({"users": 10**8, "domain_size": 10}, "give --nodes or --node-users"),
+        ({"sample": "names", "zipf": 1}, "takes the place of"),
+        ({"sample": "names", "domain_size": 10}, "under the sample's"),
+    ],
+)
+def test_bad_input(given, message):
+    with pytest.raises(InputError, match=message):
+        plan(**given)
