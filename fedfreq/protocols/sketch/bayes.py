@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import Estimate, RoundSum

@@ -63,15 +63,17 @@ def _with_losses(counts: Counts, tallies: Tallies) -> Counts:
     def loss(count: Floats, dropped: Floats = drops) -> Floats:
         return np.asarray(np.interp(count, holders @ keeps, holders @ dropped))
 
-    lean = np.sqrt(np.average(drops, weights=tallies.believed_sizes() * _SIZES))
-    trust = lean + (1 - lean) * _rarity(rate)  # 1 on average over the pairs
+    # How alike in size the owners of all pairs and of dropped pairs are (Bhattacharyya, squared).
+    pairs = tallies.believed_sizes() * _SIZES
+    alike = (pairs @ np.sqrt(drops)) ** 2 / max(pairs.sum() * (pairs @ drops), 1e-9)
+    trust = alike + (1 - alike) * _rarity(rate)  # 1 on average over the pairs
     added = trust * loss(rate)
     chance = Counts(rate, counts.below, counts.above).sampled(1.0)
     fewest, most = np.maximum(rate - chance.below, 0), rate + chance.above
     # An end has three errors: that of the kept count, that of the model, and chance.
     below = [
         counts.below + added - trust * loss(fewest),
-        added * (1 - _LEAST_LOSS * lean),
+        added * (1 - _LEAST_LOSS * alike),
         Z95 * np.sqrt(added),
     ]
     above = [

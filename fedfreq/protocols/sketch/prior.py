@@ -13,7 +13,6 @@ Z95 = 1.959964
 
 _EXACT_COUNTS = 10
 _GROWTH = 1.2
-_GUESS_WEIGHT = 2.0  # the first guess always counts as this many measurements
 _FEW = 30.0  # a component that explains fewer measurements shares its weight with its neighbours
 
 
@@ -21,8 +20,9 @@ _FEW = 30.0  # a component that explains fewer measurements shares its weight wi
 class Prior:
     """A mixture of normal laws, in rising order. All arrays are (components,).
 
-    A component of variance 0 is an exact value. ``guess`` holds the weights before any learning.
-    Learning keeps the mean within ``mean_range``, as far as the measurements allow.
+    A component of variance 0 is an exact value. ``guess`` is the first guess at the weights,
+    as imagined measurements that stay among the real ones. Learning keeps the mean within
+    ``mean_range``, as far as the measurements allow.
     """
 
     centre: Floats
@@ -33,7 +33,7 @@ class Prior:
 
     @classmethod
     def over_counts(cls, average: float, most: float, doubt: float = 0.0) -> Self:
-        """Counts up to ``most``, with a tail like count^-2 and the mean ``average`` +- ``doubt``."""
+        """Counts up to ``most``, with a count^-2 tail and the mean ``average`` +- ``doubt``."""
         steps = np.ceil(np.log(max(most / _EXACT_COUNTS, 1)) / np.log(_GROWTH))
         centre = np.append(
             np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
@@ -41,19 +41,21 @@ class Prior:
         gap = np.gradient(centre)
         variance = np.where(centre < _EXACT_COUNTS, 0, (0.55 * gap) ** 2)
         edges = np.concatenate(([0], (centre[1:] + centre[:-1]) / 2, centre[-1:]))
+        # Lomax laws of many scales; take the one whose mean is nearest.
         typical = max(average, doubt / 2)
         scales = typical * np.geomspace(1e-2, 1e2, 200)[:, None]
         weights = -np.diff(1 / (1 + edges / scales))
         weights /= weights.sum(axis=1, keepdims=True)
         guess = weights[np.abs(weights @ centre - typical).argmin()]
-        return cls(centre, variance, guess, guess, (0.99 * average - doubt, 1.01 * average + doubt))
+        mean_range = (0.99 * average - doubt, 1.01 * average + doubt)
+        return cls(centre, variance, guess, 2 * guess, mean_range)
 
     @classmethod
     def over_means(cls) -> Self:
         """Even over [-1, 1]."""
         centre = np.linspace(-1, 1, 41)
         guess = np.full(len(centre), 1 / len(centre))
-        return cls(centre, np.full(len(centre), 0.03**2), guess, guess)
+        return cls(centre, np.full(len(centre), 0.03**2), guess, 12 * guess)
 
     def of_share(self, share: float) -> Self:
         """A first guess at the counts among a share of the users, who may be unlike the rest."""
@@ -102,17 +104,15 @@ class Evidence:
         weight, centre = self.prior.weight, self.prior.centre
         # Only values that the noise blurs with the typical one have room to make up the mean.
         blur = np.exp(np.average(np.log(self._variance), weights=self._size))
-        offset = centre - self.prior.median
-        hidden = offset * np.exp(-(offset**2) / (8 * blur))
+        hidden = np.exp(-((centre - self.prior.median) ** 2) / (4 * blur))
         low, high = self.prior.mean_range
         weighted = self._likelihood * self._components()[1]
         for _ in range(steps):
             each = self._size / (self._likelihood @ weight)
             mean = float(each @ weighted @ weight) / self.measured.size
-            weight = (
-                _smoothed(weight * (each @ self._likelihood)) + _GUESS_WEIGHT * self.prior.guess
-            )
-            weight = _tilted(weight / weight.sum(), hidden, min(max(mean, low), high) - mean)
+            weight = _smoothed(weight * (each @ self._likelihood)) + self.prior.guess
+            gap = min(max(mean, low), high) - mean
+            weight = _tilted(weight / weight.sum(), centre, hidden, gap)
         learned = copy(self)
         learned.prior = replace(self.prior, weight=weight)
         return learned
@@ -162,11 +162,11 @@ def _mixed(share: Floats, centre: Floats, within: Floats) -> tuple[Floats, Float
 def _bins(measured: Floats, variance: Floats) -> tuple[Ints, Ints]:
     """Each pair's bin, and the (bins,) sizes.
 
-    A bin spans a quarter of an octave of variance, and a third of a standard deviation of the
+    A bin spans a sixth of an octave of variance, and a third of a standard deviation of the
     measurement or, far from 0, 2% of it.
     """
     variance32 = variance.astype(np.float32)
-    level = np.rint(4 * np.log2(variance32)).astype(np.int64)
+    level = np.rint(6 * np.log2(variance32)).astype(np.int64)
     score = measured.astype(np.float32) / (16 * np.sqrt(variance32))
     step = np.rint(np.copysign(48 * np.log1p(np.abs(score)), score)).astype(np.int64)
     level -= level.min()
@@ -183,9 +183,12 @@ def _smoothed(explained: Floats) -> Floats:
     return explained + np.diff(flow, prepend=0, append=0)
 
 
-def _tilted(weight: Floats, direction: Floats, gap: float) -> Floats:
-    """One bounded Newton step of exponential tilting, toward a mean that is ``gap`` higher."""
-    direction = direction - weight @ direction
-    slope = max(float(weight @ direction**2), 1e-12)
-    weight = weight * np.exp(np.clip(gap / slope * direction, -0.3, 0.3))
-    return np.asarray(weight / weight.sum())
+def _tilted(weight: Floats, centre: Floats, free: Floats, gap: float) -> Floats:
+    """Move weight among the components that are ``free``, toward a mean that is ``gap`` higher.
+
+    It is one bounded Newton step of exponential tilting.
+    """
+    movable = weight * free
+    offset = centre - np.average(centre, weights=movable)
+    tilt = np.exp(np.clip(gap * offset / max(float(movable @ offset**2), 1e-12), -0.3, 0.3))
+    return np.asarray(weight + movable * (tilt / np.average(tilt, weights=movable) - 1))

@@ -92,8 +92,10 @@ class _Beliefs:
         return evidence
 
     def _converge(self) -> Evidence:
-        """In a table far too small, slots take turns to claim the same users. Such passes give
-        more pairs than there are, and their evidence is passed over."""
+        """Return the last evidence that claims no more pairs than there are, or the nearest.
+
+        In a table that is far too small, slots take turns to claim the same users.
+        """
         levels, best, least = [], None, math.inf
         for passes in range(1, _MOST_PASSES + 1):
             evidence = self._update_slots()
@@ -116,7 +118,7 @@ class _Beliefs:
             cells = graph.cells_of(table)
             residual = signed(self.residual[cells])
             stuck = residual > np.sqrt(_OUTLIER * unsigned(self.cell_variance[cells]))
-            if rows > 2 and stuck.any():
+            if rows > 1 and stuck.any():
                 spikes = graph.collect_one(table, stuck.astype(float)) >= rows - rows // 5
                 square = (graph.collect_one(table, residual)[spikes] / rows) ** 2
                 self.variance[spikes] += square
@@ -171,11 +173,12 @@ class _Beliefs:
         clear = self.clear
         scatter = self.drift.scatter(self.mean[clear], self.variance[clear], clear)
         self.by_table = Reading(*np.empty((2, graph.tables, len(clear))))
-        at_ports = [unsigned(x) for x in (self.cell_variance, self.misfit, graph.noise)]
-        at_ports.append(signed(self.residual))
+        cells = np.stack((self.cell_variance, self.misfit, graph.noise, self.residual), axis=1)
         size = max(_EDGES_AT_ONCE // len(self.ports), 1)
         for some in (slice(first, first + size) for first in range(0, len(clear), size)):
-            cell_variance, misfit, noise, residual = (x[self.ports[:, some]] for x in at_ports)
+            ports = self.ports[:, some]
+            cell_variance, misfit, noise, residual = np.moveaxis(cells.take(ports >> 1, 0), -1, 0)
+            residual = residual * (1 - 2 * (ports & 1))
             precision = 1 / np.maximum(cell_variance - misfit * self.edge_variance[:, some], noise)
             edges = Reading(precision, precision * (residual + self.edge_mean[:, some]))
             self._answer_cells(some, edges, scatter[some])
