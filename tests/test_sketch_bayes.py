@@ -132,6 +132,13 @@ def test_exact_without_noise_given_room(rng, sketch):
         assert column == pytest.approx(truth(users), abs=1e-12)
 
 
+@pytest.mark.parametrize("salt", range(4))
+def test_equal_counts_that_cancel_in_a_cell_are_found(rng, salt):
+    users = Users.one_item_each(np.repeat(np.arange(30), 500))
+    sums = [summed(rng, Sketch(ITEMS, 5, 500, bucket_salt=salt), users)]
+    assert largest(bayes(sums, DOMAIN), truth(users)) < 1e-12
+
+
 def test_hundreds_of_millions_of_users(rng):
     counts = rng.multinomial(350_000_000, RANK**-1.5 / np.sum(RANK**-1.5))
     sketch = Sketch(ITEMS, 5, 500)

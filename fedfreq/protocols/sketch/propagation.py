@@ -28,6 +28,7 @@ _EDGES_AT_ONCE = 1 << 17
 # The other slots' errors have heavy tails. Past a squared score of _OUTLIER, a residual's
 # surprise grows only as _TAIL x its logarithm.
 _OUTLIER, _TAIL = 8.0, 3.0
+_STUCK, _RESTARTS = 11.0, 2  # a squared score that settled beliefs should not leave
 
 
 def propagate(tables: Sequence[Table], prior: Prior, first: bool = False) -> Evidence:
@@ -87,7 +88,9 @@ class _Beliefs:
 
     def settle(self) -> Evidence:
         evidence = self._converge()
-        if self.graph.tables > 1 and self._free_spikes():
+        for _ in range(_RESTARTS):
+            if not self._free_outvoted():
+                break
             evidence = self._converge()
         return evidence
 
@@ -111,19 +114,24 @@ class _Beliefs:
                 break
         return best or evidence
 
-    def _free_spikes(self) -> bool:
-        """Find counts that show in one table and that the others have outvoted; let them differ."""
+    def _free_outvoted(self) -> bool:
+        """Reopen the counts that most cells of a table still ask for; say if there are any.
+
+        Quiet cells can outvote them: those of other rounds, or one where two counts cancel.
+        """
         graph, found = self.graph, False
         for table, rows in enumerate(np.bincount(graph.table_of_row)):
             cells = graph.cells_of(table)
             residual = signed(self.residual[cells])
-            stuck = residual > np.sqrt(_OUTLIER * unsigned(self.cell_variance[cells]))
+            stuck = residual > np.sqrt(_STUCK * unsigned(self.cell_variance[cells]))
             if rows > 1 and stuck.any():
-                spikes = graph.collect_one(table, stuck.astype(float)) >= rows - rows // 5
-                square = (graph.collect_one(table, residual)[spikes] / rows) ** 2
-                self.variance[spikes] += square
-                self.drift.own[spikes] += square / graph.share[table]
-                found |= bool(spikes.any())
+                asked = graph.collect_one(table, stuck.astype(float)) > rows / 2
+                square = (graph.collect_one(table, residual * stuck)[asked] / rows) ** 2
+                self.variance[asked] += square
+                self.drift.own[asked] += square / graph.share[table] * (graph.tables > 1)
+                found |= bool(asked.any())
+        if found:
+            self._update_cells()
         return found
 
     def in_first_table(self) -> tuple[Floats, Floats]:
