@@ -172,6 +172,12 @@ def test_a_cap_that_rules_out_the_target_is_named():
         query(1 / RANK[:50], np.full(50_000, 8), single=False, max_items=2, target_error=0.005)
 
 
+def test_nothing_is_promised_when_the_noise_hides_the_sizes():
+    sizes = np.random.default_rng(0).geometric(0.01, 300)
+    with pytest.raises(InputError, match="too few users"):
+        query(SHAPES["zipf"], sizes, single=False, target_error=0.3)
+
+
 def test_the_default_size_is_nearly_as_good_as_one_cell_an_item():
     runs = [query(RANK**-1.3, one_each(10_000), seed) for seed in range(5)]
     direct = [query(RANK**-1.3, one_each(10_000), seed, width=ITEMS)[1] for seed in range(5)]
@@ -204,6 +210,10 @@ def test_the_cap_rises_with_the_budget():
 def test_without_noise_nothing_is_lost():
     sizes = np.append(one_each(500), 3000)
     assert query(SHAPES["flat"], sizes, single=False, epsilon="inf")[1] < 1e-9
+
+
+def test_without_noise_any_target_is_met_on_a_small_domain():
+    assert query(1 / RANK[:500], one_each(2000), epsilon="inf", target_error=1e-9)[1] < 1e-9
 
 
 def test_the_width_keeps_the_clip_small():

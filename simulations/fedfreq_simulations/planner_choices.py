@@ -174,7 +174,7 @@ class _LocalForecast(Forecast):
         self, crowd: Crowd, protocol: PCKV | privkv.PrivKV, trials: float, cap: int
     ) -> None:
         keys = protocol.domain_size
-        self.table = Sketch(keys, 1, keys, direct=True)
+        self.table = Sketch(keys, 1, keys, direct=True, table_variance=1.0)  # any noise will do
         super().__init__(crowd, Schedule(), self.table, cap)
         counts = protocol.counts(np.zeros(protocol.length, np.int64))
         self._base, self._gain, self._trials = counts.base, counts.gain, trials

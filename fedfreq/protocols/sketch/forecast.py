@@ -89,7 +89,7 @@ class Forecast:
     def within(self, sketch: Sketch) -> Callable[[float], float]:
         """The chance that every frequency is right to within a bound, as a function of that."""
         law, lost = self._items, self._lost
-        variance = np.maximum(self.item_variance(sketch, law.count), EXACT)
+        variance = np.maximum(self.item_variance(sketch, law.count), 1e-3)
         error = law.errors(variance) / self._asked
         further = self._further_variance(sketch)
         if self.restores_cap:  # scaling a count up scales its error, and rests on a model
@@ -105,7 +105,8 @@ class Forecast:
         twins = 0.0 if sketch.direct else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
 
         def chance(bound: float) -> float:
-            bound *= self.crowd.users
+            # Without noise, a count that is within a half is rounded to the truth.
+            bound = max(bound * self.crowd.users, 0 if sketch.table_variance else 0.5)
             passes = (ndtr((error - bound) / spread) + ndtr((-error - bound) / spread)) @ _CHANCES
             passes += twins * (law.count > 2 * bound)
             return math.exp(law.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)))
@@ -168,7 +169,9 @@ class Forecast:
 def error_bound(forecasts: Sequence[Forecast], sketch: Sketch, chance: float) -> float:
     """The error that no frequency passes, with that chance, if the crowds are equally likely."""
     chances = [forecast.within(sketch) for forecast in forecasts]
-    low, high = 0.1 / forecasts[0].crowd.users, 1.0
+    if np.mean([within(0) for within in chances]) >= chance:
+        return 0.0
+    low, high = 1e-3 / forecasts[0].crowd.users, 1.0
     while high > 1.003 * low:
         bound = math.sqrt(low * high)
         holds = np.mean([within(bound) for within in chances]) >= chance

@@ -20,6 +20,7 @@ from fedfreq.protocols.sketch.tallies import SIZE_TOPS, Tallies
 _TAILS = 3000
 _LEVELS = 60
 _CLEAR = 5.0  # standard deviations from which a cell holds a frequent item
+_CLEAR_BIN = 4.0
 _MISFIT = 0.3  # how far a size bin may lie from a log-normal law, relatively
 
 
@@ -29,6 +30,7 @@ class Reading:
 
     items:  (crowds, levels) the ``Crowd.items`` of each, at the levels ``share``
     weight: (crowds,) how likely each is
+    sizes_seen: some size bin stands out from the noise, so ``part`` is more than a guess
     """
 
     users: float
@@ -37,6 +39,7 @@ class Reading:
     weight: Floats
     size: Floats
     part: Floats
+    sizes_seen: bool
 
     def crowd(self, error: float, caution: float) -> Crowd:
         """The crowd that is harder than the share ``caution`` of the likely ones.
@@ -62,7 +65,8 @@ def read(pilot: RoundSum[Sketch]) -> Reading:
         count, items, weight = _hashed(table, noise, pairs, doubt, sketch.slots)
     halves = 2 if sketch.values else 1  # an item is taken to split evenly between its two slots
     share = np.minimum(halves * count / pairs, 1)
-    return Reading(users / PILOT_SHARE, share, items / halves, weight, size, part)
+    seen = tallies.sizes is None or bool(tallies.sizes.max() > _CLEAR_BIN * tallies.sizes_sd)
+    return Reading(users / PILOT_SHARE, share, items / halves, weight, size, part, seen)
 
 
 def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
@@ -96,7 +100,7 @@ def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
     # Student's law with four degrees of freedom lets a single bin depart from the curve.
     log = -np.sum(2.5 * np.log1p((seen - expected) ** 2 / (4 * variance)) + np.log(variance) / 2, 1)
     smooth = _normalised(log + np.log(prior)) @ (expected + misfit / variance * (seen - expected))
-    found = np.where(seen > 4 * tallies.sizes_sd, seen, np.maximum(smooth, 0))
+    found = np.where(seen > _CLEAR_BIN * tallies.sizes_sd, seen, np.maximum(smooth, 0))
     return size, found / max(users, found.sum())
 
 

@@ -58,8 +58,7 @@ def known_cap(setting: Setting) -> int | None:
     if options.max_items or math.isfinite(options.epsilon):
         return options.max_items
     # Without noise a high cap costs nothing, unless it is a narrow pilot that has to bear it.
-    sized = options.width or (_slots(setting) <= FALLBACK_CELLS and not options.target_error)
-    return _highest_cap(setting) if sized or _slots(setting) <= _PILOT_CELLS else None
+    return _highest_cap(setting) if options.width or _slots(setting) <= FALLBACK_CELLS else None
 
 
 def rows_for(setting: Setting) -> int:
@@ -134,6 +133,12 @@ def _pilot_cells(setting: Setting) -> int:
 def _after_pilot(setting: Setting, first: RoundSum[Sketch]) -> Sketch:
     options, target = setting.options, setting.options.target_error
     reading = pilot.read(first)
+    if target and not (known_cap(setting) or reading.sizes_seen):
+        raise InputError(
+            f"--target-error {target:g} is out of reach: the pilot has too few users to show how "
+            "many items each holds. Only it has been asked, so go on with --resume and no target, "
+            "or start a new run with more users or a larger --epsilon"
+        )
     sizer = sizer_for(setting, reading.crowd(1, 0.5), first.protocol, first.noise_excess)
     cap = cap_for(setting, sizer)
     if options.width:
@@ -177,11 +182,11 @@ def _without_pilot(setting: Setting) -> Sketch:
 
 
 def _unreachable(setting: Setting, forecast: Forecast, target: float, reachable: float) -> str:
-    helps = ["more users"]
-    if math.isfinite(setting.options.epsilon):
-        helps += ["a larger --epsilon"] + ["fewer --rounds"] * (setting.cohorts > 1)
+    helps = ["more users", "a larger --epsilon"] + ["fewer --rounds"] * (setting.cohorts > 1)
     if setting.options.max_items and forecast.lost_to_cap() > reachable / 3:
         helps = ["a larger --max-items"]
+    elif math.isinf(setting.options.epsilon):
+        helps = [f"--rows 1 --width {max(_slots(setting), 2)} and no target, which is exact"]
     elif forecast.cap > 1 and not known_cap(setting):
         helps.append(f"--max-items {forecast.cap}, under which the pilot's users count too")
     step = 10 ** (math.floor(math.log10(reachable)) - 1)

@@ -14,7 +14,8 @@ from fedfreq.protocols.sketch.tallies import SIZE_TOPS
 
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
-_MARGIN = 1.05  # the forecast is that of an endless table under a known prior
+_SHORTFALL = 1.08  # the decoder's error over the forecast, which takes the prior as known
+_ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
 _CLIFF = 1.7
 _CLIP_BIAS = 0.02
@@ -94,9 +95,10 @@ class Sizer:
             )
 
         def enough(sketch: Sketch) -> bool:
-            return holds(sketch, _MARGIN, target) and holds(sketch, _CLIFF, 2 * target)
+            margin = 1 if self.schedule.rounds == 1 else _ROUNDS_MARGIN
+            return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
 
-        reachable = error_bound(forecasts, direct, SURE)
+        reachable = min(_SHORTFALL * error_bound(forecasts, direct, SURE), 1.0)
         found = self._narrowest(cap, enough, direct.slots - 1) if reachable <= target else None
         return found or direct, reachable
 
