@@ -1,7 +1,7 @@
 """The joint decoder against the median: ``python -m benchmarks.sketch_accuracy [PART ...]``.
 
 Errors are the largest over all items, in users, as geometric means over the runs. The estimators
-read the same sums. ``ratings`` needs ``--data``, a folder that holds the files in RATINGS.
+read the same sums. ``ratings`` and ``decades`` need ``--data``, the folder of their files.
 """
 
 import argparse
@@ -152,6 +152,17 @@ def ratings(args: argparse.Namespace) -> None:
         )
 
 
+def decades(args: argparse.Namespace) -> None:
+    print("300,000 users, one round of 5 x 1,000 for each of 14 decades: bayes, median")
+    file = str(args.data / "us_baby_names_by_decade.csv.gz")
+    size = {"user": "none", "round_column": "group", "users": 300_000, "rows": 5, "width": 1000}
+    for epsilon in ("inf", 1):
+        pairs = list(readings(file, args.runs, epsilon=epsilon, **size))
+        errors = geometric([[largest(r) for r in pair] for pair in pairs])
+        held = np.mean([score(r, "coverage_frequency") for r, _ in pairs])
+        print(f"  epsilon {epsilon}: {errors.round(1)}, intervals {held:.1%}")
+
+
 def speed(args: argparse.Namespace) -> None:
     print("CPU seconds of bayes and median, and bayes's peak memory; 15,000 users a round")
     counts = web_words()["count"]
@@ -186,6 +197,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "rows": by_rows,
     "speed": speed,
     "ratings": ratings,
+    "decades": decades,
 }
 
 
@@ -195,7 +207,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
-    possible = [name for name in PARTS if args.data or name != "ratings"]
+    possible = [name for name in PARTS if args.data or name not in ("ratings", "decades")]
     if unknown := set(args.parts) - set(possible):
         parser.error(f"cannot run {min(unknown)}: choose from {', '.join(possible)}, or add --data")
     for name in args.parts or possible:

@@ -111,7 +111,8 @@ def _first_guess(tallies: Tallies, slots: int) -> Prior:
         doubt = 2 * math.hypot(tallies.users_sd, tallies.flags_sd)
     elif pairs := tallies.pairs(tallies.cap):
         rough = 0.2 * pairs * (tallies.cap > 4)  # larger sizes share their bins
-        doubt = rough + 4 * tallies.cap * tallies.sizes_sd
+        unsized = max(users - tallies.outside - tallies.believed_sizes().sum(), 0)
+        doubt = rough + tallies.cap * (unsized + 4 * tallies.sizes_sd)
     else:
         pairs = doubt = users * tallies.cap if tallies.sizes_sd else 0.0
     most = 1.2 * users + 4 * tallies.users_sd

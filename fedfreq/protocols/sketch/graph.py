@@ -6,6 +6,7 @@ subtract. That folds the signs into the indices.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -74,24 +75,43 @@ class Graph:
             for table, n, size in zip(tables, rows, sizes, strict=True)
         ]
         self._back = [link.T for link in self._links]
-        self.load = gross(self.spread(np.ones(slots), np.zeros(0, np.int64)))
+        # Sums that ignore signs are the same for tables with the same buckets, such as hybrid ones.
+        self._like = [0]
+        for t, (before, table) in enumerate(pairwise(tables), 1):
+            same = sizes[t - 1] == sizes[t] and np.array_equal(before.ports >> 1, table.ports >> 1)
+            self._like.append(self._like[-1] if same else t)
+        self.load = self.spread_unsigned(np.ones(slots), np.zeros(0, np.int64))
         self.crowded = self.load > 1
 
     def cells_of(self, table: int) -> slice:
         return slice(self._edges[table], self._edges[table + 1])
 
-    def spread(self, values: Floats, skipped: Ints) -> Floats:
-        """(ports,) the sums of (slots,) values, without the ``skipped`` slots."""
-        kept = values.astype(np.float32)
-        kept[skipped] = 0
-        return np.concatenate([back @ kept for back in self._back], dtype=float)
+    def spread_signed(self, values: Floats, skipped: Ints) -> Floats:
+        """(cells,) the signed sums of (slots,) values, without the ``skipped`` slots."""
+        kept = _without(values, skipped)
+        return net(np.concatenate([back @ kept for back in self._back], dtype=float))
 
-    def collect(self, values: Floats) -> Floats:
-        """(slots,) the sums of (ports,) values."""
-        pieces = np.split(values.astype(np.float32), self._first_port[1:])
+    def spread_unsigned(self, values: Floats, skipped: Ints) -> Floats:
+        """(cells,) the plain sums of (slots,) values, without the ``skipped`` slots."""
+        kept = _without(values, skipped)
+        sums = {t: self._back[t] @ kept for t in set(self._like)}
+        return gross(np.concatenate([sums[t] for t in self._like], dtype=float))
+
+    def collect_signed(self, values: Floats) -> Floats:
+        """(slots,) the signed sums of (cells,) values."""
+        return self._collect({t: signed(values[self.cells_of(t)]) for t in range(self.tables)})
+
+    def collect_unsigned(self, values: Floats) -> Floats:
+        """(slots,) the plain sums of (cells,) values."""
+        sums: dict[int, Floats] = {}
+        for t, like in enumerate(self._like):
+            sums[like] = sums.get(like, 0) + values[self.cells_of(t)]
+        return self._collect({t: unsigned(cells) for t, cells in sums.items()})
+
+    def _collect(self, ports: dict[int, Floats]) -> Floats:
         total = np.zeros(self.slots, np.float32)
-        for link, piece in zip(self._links, pieces, strict=True):
-            total += link @ piece
+        for table, values in ports.items():
+            total += self._links[table] @ values.astype(np.float32)
         return total.astype(float)
 
     def collect_one(self, table: int, values: Floats) -> Floats:
@@ -115,6 +135,12 @@ class Graph:
     def by_table(self, values: Floats) -> Floats:
         """(tables, n) the sums of (all rows, n) values."""
         return np.stack([rows.sum(0) for rows in np.split(values, self._first_row[1:])])
+
+
+def _without(values: Floats, skipped: Ints) -> NDArray[np.float32]:
+    kept = values.astype(np.float32)
+    kept[skipped] = 0
+    return kept
 
 
 def signed(cells: Floats) -> Floats:

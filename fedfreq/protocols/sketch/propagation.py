@@ -21,7 +21,7 @@ from fedfreq.protocols.sketch.prior import Evidence, Prior
 _STEP = 0.7  # how far a pass moves each belief; whole steps oscillate
 _LEAST_PASSES, _MOST_PASSES = 7, 60
 _SETTLED = 0.02  # three passes leave the typical cell's variance within this share
-_FAINT = 0.05  # a faint slot's expected square, over the variance of its measurement
+_FAINT = 0.05  # a faint slot's expected square, over the variance of a table's measurement
 _UNLIKE = 0.25  # the squared relative spread of a frequency among rounds
 _CLEAR_PER_CELL = 4
 _EDGES_AT_ONCE = 1 << 17
@@ -81,9 +81,8 @@ class _Beliefs:
         self.edge_mean, self.edge_variance = np.zeros((2, *self.ports.shape))
         self._update_cells()
         # The prior's variance is all in its tail, so start from what a typical cell allows.
-        used = graph.load > 0
-        typical = np.median((self.residual / graph.cell_share)[used] ** 2 / graph.load[used])
-        self.variance += 4 * typical + prior.mean
+        square = (self.residual**2 - graph.noise).clip(0) / graph.cell_share**2
+        self.variance += 4 * np.median((square / graph.load.clip(1))[graph.load > 0]) + prior.mean
         self._update_cells()
 
     def settle(self) -> Evidence:
@@ -153,14 +152,14 @@ class _Beliefs:
 
     def _update_cells(self) -> None:
         graph, clear, share = self.graph, self.clear, self.graph.cell_share
-        expected = share * net(graph.spread(self.mean, clear))
+        expected = share * graph.spread_signed(self.mean, clear)
         expected += net(graph.add_up(self.ports, self.edge_mean))
         self.residual = graph.cells - expected + self.echo
-        variance = graph.noise + share**2 * gross(graph.spread(self.variance, clear))
+        variance = graph.noise + share**2 * graph.spread_unsigned(self.variance, clear)
         variance += gross(graph.add_up(self.ports, self.edge_variance))
         if graph.tables > 1:
             scatter = self.drift.scatter(self.mean, self.variance)
-            variance += share * (1 - share) * gross(graph.spread(scatter, clear))
+            variance += share * (1 - share) * graph.spread_unsigned(scatter, clear)
         # Tying the variances to the residuals stops them from swinging between too sure and too
         # unsure, and takes in what the model lacks. A cell with one slot has only known noise.
         square = self.residual**2
@@ -173,8 +172,8 @@ class _Beliefs:
     def _update_slots(self) -> Evidence:
         """Measure every slot as if it were faint, then the clear ones edge by edge."""
         graph, share = self.graph, self.graph.cell_share
-        variance = 1 / graph.collect(unsigned(share**2 / self.cell_variance))
-        pull = graph.collect(signed(share * self.residual / self.cell_variance))
+        variance = 1 / graph.collect_unsigned(share**2 / self.cell_variance)
+        pull = graph.collect_signed(share * self.residual / self.cell_variance)
         measured = self.mean + variance * pull
         self._choose_clear(Evidence(measured, variance, self.prior))
 
@@ -224,7 +223,7 @@ class _Beliefs:
         graph, self.prior = self.graph, prior
         self.mean += _STEP * (mean - self.mean)
         self.variance += _STEP * (variance - self.variance)
-        faint = graph.cell_share**2 * gross(graph.spread(variance, self.clear))
+        faint = graph.cell_share**2 * graph.spread_unsigned(variance, self.clear)
         echo = self.residual * np.minimum(faint / self.cell_variance, 1)
         self.echo += _STEP * (echo - self.echo)
 
@@ -233,7 +232,7 @@ class _Beliefs:
         mean, variance = evidence.moments()
         square = np.maximum(variance, self.variance) + (mean - self.prior.median) ** 2
         weight = square / evidence.variance
-        clear = np.flatnonzero(weight > _FAINT)
+        clear = np.flatnonzero(weight * graph.share.max() > _FAINT)
         if len(clear) > (most := _CLEAR_PER_CELL * graph.largest + 500):
             clear = np.sort(clear[np.argpartition(weight[clear], -most)[-most:]])
         # Slots that stay clear keep their messages. The others tell every cell the same at first.
