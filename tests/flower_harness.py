@@ -3,7 +3,6 @@
 import json
 import os
 import select
-import signal
 import socket
 import socketserver
 import subprocess
@@ -13,6 +12,8 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "strategies" / "examples"
@@ -60,9 +61,12 @@ class Program:
         return self.log
 
     def kill(self):
-        """As a power cut would: no handler runs."""
+        """As a power cut would. A SuperLink's children are not in its process group."""
         if self.process.returncode is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
+            first = psutil.Process(self.process.pid)
+            for process in [first, *first.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
             self.process.wait()
 
 
@@ -75,7 +79,6 @@ class Federation:
         self.programs = []
         self.nodes = {}
         self.link = None
-        self.authority = None
 
     def __enter__(self):
         return self
@@ -105,22 +108,18 @@ class Federation:
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
             )
         self.programs.append(Program(process, output))
         return self.programs[-1]
 
     def start_link(self, *flags):
-        """Without TLS, unless ``authority`` is set and ``flags`` name the certificates."""
-        trust = f"root-certificates = '{self.authority}'" if self.authority else "insecure = true"
         (self.folder / "analyst").mkdir(exist_ok=True)
         (self.folder / "analyst" / "config.toml").write_text(
             f"[superlink]\ndefault = 'test'\n"
-            f"[superlink.test]\naddress = '127.0.0.1:{self.port}'\n{trust}\n"
+            f"[superlink.test]\naddress = '127.0.0.1:{self.port}'\ninsecure = true\n"
         )
-        flags += () if self.authority else ("--insecure",)
         address = ("--host", "127.0.0.1", "--port", self.port)
-        self.link = self.start("link", "flower-superlink", *address, *flags)
+        self.link = self.start("link", "flower-superlink", "--insecure", *address, *flags)
         deadline = time.monotonic() + PATIENCE
         while True:
             with suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.port)):
@@ -129,14 +128,10 @@ class Federation:
             assert time.monotonic() < deadline, self.link.log
             time.sleep(0.1)
 
-    def start_node(self, name, config, *flags, link_port=None):
-        flags += ("--root-certificates", self.authority) if self.authority else ("--insecure",)
-        flags += ("--node-config", pairs(config)) if config else ()
-        link = ("--superlink", f"127.0.0.1:{link_port or self.port}")
-        self.nodes[name] = self.start(
-            name, "flower-supernode", *link, "--port", free_port(), *flags
-        )
-        return self.nodes[name]
+    def start_node(self, name, config, link_port=None):
+        link = ("--insecure", "--superlink", f"127.0.0.1:{link_port or self.port}")
+        own = ("--port", free_port(), "--node-config", pairs(config))
+        self.nodes[name] = self.start(name, "flower-supernode", *link, *own)
 
     def wait_for_nodes(self):
         for node in self.nodes.values():

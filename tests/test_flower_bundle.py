@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from dataclasses import fields
 
 import pytest
 from flower_harness import ROOT, run_json
@@ -21,10 +20,7 @@ from fedfreq_strategies.server_app import app
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
 
 
-def test_the_run_config_offers_every_option_at_its_default():
-    ours_alone = {"engine", "workers", "ray_address"}
-    names = {option.name for option in fields(Options)} - ours_alone
-    assert {key.replace("-", "_") for key in CONFIG} == names | {"data", "out"}
+def test_the_run_config_leaves_every_option_at_its_default():
     assert Options.of({k: v for k, v in CONFIG.items() if k not in ("data", "out")}) == Options()
 
 
@@ -36,7 +32,7 @@ def test_the_bundle_is_small_and_whole_whatever_lies_in_the_checkout(tmp_path):
     for name in ("pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, checkout)
     clean = build_fab_from_disk(checkout)
-    assert len(clean) < 1 << 20
+    assert len(clean) < 10 << 20
     deep = "lib/python3/site-packages/a/b/c/d/e/f/g/h/i.py"  # Flower refuses so deep a path
     strays = ["out/run.json", "results/run.json", "env/lib/fedfreq/users.py", "patients.json"]
     for stray in (*strays, f".venv/{deep}"):

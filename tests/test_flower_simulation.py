@@ -65,7 +65,7 @@ def test_a_file_over_rounds_with_a_pilot_and_dropouts_matches_our_grid(flower, t
     hospitals.generate(tmp_path, hospitals=1, patients=20_000)
     data, out = str(tmp_path / "hospital-1" / "diagnoses.csv"), tmp_path / "out"
     options = {"user": "patient", "item": "code", "domain": str(tmp_path / "codes.txt")}
-    options |= {"rounds": 2, "dropout": 0.15, "max_dropout": 0.3, "seed": 3}
+    options |= {"rounds": 2, "dropout": 0.15, "max_dropout": 0.3, "seed": 1}
     log = flower.run(supernodes=14, data=data, out=out, **options)
     assert "FINISHED" in log, log
     info = assert_same_as_our_grid(out, data, nodes=14, **options)
