@@ -72,7 +72,8 @@ def coverage(estimate, true):
 def test_binned_posteriors_match_the_exact_sum(rng):
     prior = Prior.over_counts(3, 10_000)
     variance = rng.uniform(1, 50, 20_000)
-    measured = prior.draw(len(variance), rng) + rng.normal(0, np.sqrt(variance))
+    k = rng.choice(len(prior.weight), len(variance), p=prior.weight)
+    measured = rng.normal(prior.centre[k], np.sqrt(prior.variance[k] + variance))
     total, gap = variance[:, None] + prior.variance, measured[:, None] - prior.centre
     weight = prior.weight * np.exp(-(gap**2) / (2 * total)) / np.sqrt(total)
     exact = np.average(prior.centre + gap * prior.variance / total, axis=1, weights=weight)

@@ -71,11 +71,6 @@ class Prior:
     def median(self) -> float:
         return float(self.centre[np.searchsorted(self.weight.cumsum(), 0.5)])
 
-    def draw(self, size: int, rng: np.random.Generator) -> Floats:
-        """(size,) independent draws."""
-        component = rng.choice(len(self.weight), size, p=self.weight)
-        return rng.normal(self.centre[component], np.sqrt(self.variance[component]))
-
 
 class Evidence:
     """Measurements with normal errors of known variance, of any one shape, under a prior.
