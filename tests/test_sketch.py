@@ -162,6 +162,14 @@ def test_a_wrong_code_list_or_range_is_noticed():
     ]
 
 
+@pytest.mark.parametrize(("cap", "left_out"), [(2, 0.6), (5, 0), (6, 0)])
+def test_the_share_that_the_cap_left_out(cap, left_out):
+    sketch = Sketch(3000, 1, 3000, cap, direct=True, sizes=True)
+    total = sketch.encode(holding(*[range(5)] * 10), DOMAIN, generator(0))
+    found = tallies.Tallies.of([RoundSum(sketch, 0, total)]).pairs_left_out()
+    assert found == pytest.approx(left_out, rel=0.1)
+
+
 def test_the_pilot_coin_splits_users_and_ignores_who_else_is_there():
     users, key = Users.one_item_each(np.arange(20_000)), bytes(range(32))
     pilot, rest = (users_in(part, users, key).item for part in ("pilot", "rest"))

@@ -91,7 +91,11 @@ class Estimate:
 
 
 Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
-"""Reads the sums of the rounds that did not fail (at least one). It sees nothing else."""
+"""Reads the sums of the rounds that did not fail (at least one). It sees nothing else.
+
+To read one cohort it is given that cohort's sums or, if it has a parameter ``only``, all the sums
+and the cohort.
+"""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """From a query's sums to its result: the estimates, and what they cost and rest on."""
 
+import inspect
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,18 @@ from fedfreq.terms import Hello, Welcome, field_values
 from .query import Query, Round
 
 
-def read(query: Query, estimator: str | None = None, rounds: Sequence[Round] = ()) -> Result:
-    """Estimate from all the query's rounds, or from the given ones. This spends nothing."""
+def read(query: Query, estimator: str | None = None, cohort: int | None = None) -> Result:
+    """Estimate for all the query's users, or for one cohort's. This spends nothing."""
     name = estimator or query.options.estimator
-    rounds = rounds or query.rounds
+    rounds = [past for past in query.rounds if cohort in (None, past.cohort)]
     summed = [past for past in rounds if not past.failure]
     if all(past.cohort == PILOT for past in summed):
         raise RoundFailedError("no round released a sum: " + "; ".join(_failures(rounds)[:3]))
-    estimate = estimator_named(query.protocol, name)([past.sum for past in summed], query.domain)
+    reader, sums = estimator_named(query.protocol, name), [past.sum for past in summed]
+    if cohort is not None and "only" in inspect.signature(reader).parameters:
+        reader = partial(reader, only=cohort)  # type: ignore[call-arg]
+        sums = [past.sum for past in query.rounds if not past.failure]
+    estimate = reader(sums, query.domain)
     epsilon, delta = query.spent()
     forgone = _forgone(query, epsilon)
     nodes = len(np.unique(np.concatenate([past.counted for past in summed])))

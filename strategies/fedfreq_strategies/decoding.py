@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from fedfreq.errors import InputError
+from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 
@@ -22,12 +23,12 @@ def decode(
     """Estimate from a run's folder: from all its rounds, or from one (from 1) for its own users."""
     began = time.perf_counter()
     query = load_query(Path(folder))
-    rounds = [past for past in query.rounds if round is None or past.cohort + 1 == round > 0]
-    if not rounds:
+    asked = {past.cohort for past in query.rounds}
+    cohort = None if round is None else round - 1
+    if not any(cohort in (None, past) for past in asked - {PILOT}):
         raise InputError(f"{folder} holds no round {round or 'yet'}")
     with claimed(out) as new_folder:
-        result = account.read(query, estimator, rounds)
-        asked = {past.cohort for past in query.rounds}
+        result = account.read(query, estimator, cohort)
         if round is None and (left := len(query.cohorts.keys() - asked)):
             result.info["status"] = "partial"
             result.info["warnings"].append(f"The run stopped with {left} rounds to go.")

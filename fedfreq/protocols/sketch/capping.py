@@ -6,10 +6,8 @@ from scipy.special import i0e, i1e
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.counts import Counts
 from fedfreq.protocols.sketch.prior import Z95
-from fedfreq.protocols.sketch.tallies import SIZE_TOPS, Tallies
+from fedfreq.protocols.sketch.tallies import SIZE_BOTTOMS, SIZE_TOPS, TYPICAL_SIZES, Tallies
 
-_BOTTOMS = np.append(1, SIZE_TOPS[:-1] + 1)
-_SIZES = np.sqrt(_BOTTOMS * SIZE_TOPS)
 # The range of a true loss over the modelled one, as seen in ratings and in text (docs/decoder.md).
 _LEAST_LOSS, _MOST_LOSS = 0.5, 1.5
 
@@ -18,7 +16,7 @@ def clip_gain(tallies: Tallies, width: int) -> float:
     """The share of the average count that a cell shows, when users clip their own cells."""
     if tallies.sizes is None or tallies.cap == 1 or not tallies.pairs():
         return 1.0
-    pairs = tallies.believed_sizes() * np.minimum(_SIZES, tallies.cap)
+    pairs = tallies.believed_sizes() * np.minimum(TYPICAL_SIZES, tallies.cap)
     return float(np.average(_gains(tallies.cap, width), weights=pairs))
 
 
@@ -57,14 +55,16 @@ def _with_losses(counts: Counts, tallies: Tallies) -> Counts:
     rate = _smoothed(counts)
     holders, keeps = _holders(rate, tallies), _keeps(tallies.cap, len(rate))
     # Where the cap falls inside a bin of sizes, those users may have lost nothing.
-    drops = np.where(tallies.cap < _BOTTOMS, 1 - keeps, 0)
-    may_drop = np.where(tallies.cap < _BOTTOMS, drops, 1 - np.minimum(tallies.cap / SIZE_TOPS, 1))
+    drops = np.where(tallies.cap < SIZE_BOTTOMS, 1 - keeps, 0)
+    may_drop = np.where(
+        tallies.cap < SIZE_BOTTOMS, drops, 1 - np.minimum(tallies.cap / SIZE_TOPS, 1)
+    )
 
     def loss(count: Floats, dropped: Floats = drops) -> Floats:
         return np.asarray(np.interp(count, holders @ keeps, holders @ dropped))
 
     # How alike in size the owners of all pairs and of dropped pairs are (Bhattacharyya, squared).
-    pairs = tallies.believed_sizes() * _SIZES
+    pairs = tallies.believed_sizes() * TYPICAL_SIZES
     alike = (pairs @ np.sqrt(drops)) ** 2 / max(pairs.sum() * (pairs @ drops), 1e-9)
     trust = alike + (1 - alike) * _rarity(rate)  # 1 on average over the pairs
     added = trust * loss(rate)
@@ -132,13 +132,13 @@ def _gains(cap: int, width: int) -> Floats:
     The other items add a Skellam number S of variance (k - 1) / width, and the mean of
     sign(1 + S) is P(S = 0) + P(S = 1).
     """
-    others = (np.minimum(_SIZES, cap) - 1) / width
+    others = (np.minimum(TYPICAL_SIZES, cap) - 1) / width
     return np.asarray(i0e(others) + i1e(others))
 
 
 def _keeps(cap: int, items: int) -> Floats:
     """(sizes,) the chance that a user keeps any one item."""
-    return np.asarray(np.minimum(cap / np.minimum(_SIZES, items), 1))
+    return np.asarray(np.minimum(cap / np.minimum(TYPICAL_SIZES, items), 1))
 
 
 def _holders(rate: Floats, tallies: Tallies) -> Floats:
@@ -153,7 +153,7 @@ def _holders(rate: Floats, tallies: Tallies) -> Floats:
     appeals, reaches = np.geomspace(1e-12, 1e2, 600), np.geomspace(1e-2, 1e8, 200)
     for _ in range(6):
         sizes = -np.expm1(-np.outer(reaches, appeal)) @ items
-        reach = np.interp(_SIZES, sizes, reaches)
+        reach = np.interp(TYPICAL_SIZES, sizes, reaches)
         holders = -np.expm1(-np.outer(appeals, reach)) * users
         appeal = np.interp(seen, holders @ _keeps(tallies.cap, len(rate)), appeals)
     return np.asarray(holders)

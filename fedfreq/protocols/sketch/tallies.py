@@ -21,7 +21,8 @@ USERS, OUTSIDE, CLIPPED, SIZES = range(4)
 # Size bin j counts the users with more than SIZE_TOPS[j - 1] and at most SIZE_TOPS[j] items. The
 # last bin has no top.
 SIZE_TOPS = np.array([1, 2, *(step << power for power in range(11) for step in (3, 4)), 8192])
-_SIZE_BOTTOMS = np.concatenate(([1], SIZE_TOPS[:-1] + 1))
+SIZE_BOTTOMS = np.concatenate(([1], SIZE_TOPS[:-1] + 1))
+TYPICAL_SIZES = np.sqrt(SIZE_BOTTOMS * SIZE_TOPS)
 _NOTABLE = 0.05
 
 
@@ -98,14 +99,15 @@ class Tallies:
 
     def pairs(self, cap: float = math.inf) -> float:
         """About how many pairs the users hold, counting at most ``cap`` of each."""
-        typical = np.sqrt(_SIZE_BOTTOMS * SIZE_TOPS)
-        return float(self.believed_sizes() @ np.minimum(typical, cap))
+        return float(self.believed_sizes() @ np.minimum(TYPICAL_SIZES, cap))
 
     def pairs_left_out(self) -> float | None:
         """The share of pairs that the cap dropped; None where the noise hides it."""
         if self.sizes is None:
             return 0.0
-        return 1 - self.pairs(self.cap) / self.pairs() if self.pairs() else None
+        # Users in the bin that holds the cap may all be within it, so they show no loss.
+        over = np.where(self.cap < SIZE_BOTTOMS, TYPICAL_SIZES - self.cap, 0)
+        return float(self.believed_sizes() @ over) / self.pairs() if self.pairs() else None
 
     def facts(self) -> dict[str, Any]:
         facts = {
