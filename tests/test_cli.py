@@ -101,6 +101,11 @@ def test_a_cap_that_drops_much_is_announced_above_the_results(protocol):
     assert "left out" not in str(run(rows, protocol=protocol, max_items=4, nodes=3))
 
 
+@pytest.mark.parametrize(("users", "hopeless"), [(150, True), (15_000, False)])
+def test_a_sketch_that_noise_drowns_says_so(users, hopeless):
+    assert ("say almost nothing" in str(run("names", users=users, nodes=3, seed=1))) == hopeless
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -24,7 +24,7 @@ def warnings(info: Mapping[str, Any]) -> list[str]:
     if left_out > _NOTABLE:
         lines.append(
             f"Warning: the cap of {info['max_items']} a user left out {left_out:.0%} of the pairs, "
-            "which biases the frequencies. A higher --max-items keeps more, and adds noise."
+            "which can bias the frequencies. A higher --max-items keeps more, and adds noise."
         )
     return lines + [f"Warning: {warning}" for warning in info["warnings"]]
 

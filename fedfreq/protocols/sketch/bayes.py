@@ -22,6 +22,11 @@ from fedfreq.protocols.sketch.tallies import Tallies
 
 Sums = Sequence[RoundSum[Sketch]]
 
+_SAYS_NOTHING = (
+    "These results say almost nothing: not even the top item is pinned down. More users, a larger "
+    "--epsilon or, if you set them, a larger --width or --max-items would do better."
+)
+
 
 def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     """Estimate the frequencies among all users, or ``only`` among those of one cohort."""
@@ -53,6 +58,9 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     ends = (shares.value, shares.value - shares.below, shares.value + shares.above)
     frequency, low, high = (end.clip(0, 1) for end in ends)
     facts, warnings = tallies.facts(), tallies.warnings()
+    top = frequency.argmax()
+    if low[top] <= 0 < high[top] or high[top] - low[top] > 0.5:
+        warnings += (_SAYS_NOTHING,)
     return Estimate(users, frequency, low, high, mean, mean_low, mean_high, facts, warnings)
 
 
