@@ -63,6 +63,10 @@ def test_a_local_protocol_is_recommended_where_no_secure_sum_fits():
     assert plan(users=50_000, domain_size=20, max_upload=50).best.trust == "local"
 
 
+def test_without_noise_only_masked_sums_are_offered():
+    assert [each.protocol for each in plan(**LAW, epsilon="inf").choices] == ["sketch"]
+
+
 def test_a_target_saves_bytes_or_is_said_to_be_missed():
     loose = plan(**LAW, target_error=0.01).best
     assert loose.max_error < 0.01

@@ -96,8 +96,10 @@ def promise(shapes: dict[str, Source], hospital: Source) -> None:
     quiet = {"users": USERS, "epsilon": "inf", "target_error": 0.001}
     noisy = {"users": USERS, "target_error": 0.003}
     rounds = {"users": 150_000, "rounds": 3, "target_error": 0.0005}
+    cases: dict[str, tuple[Source, tuple[dict[str, Any], ...]]]
     cases = {name: (source, (quiet, noisy, rounds)) for name, source in shapes.items()}
-    several = ({"users": USERS, "epsilon": "inf"}, {}, {"nodes": 30, "rounds": 3})
+    several: list[dict[str, Any]]
+    several = [{"users": USERS, "epsilon": "inf"}, {}, {"nodes": 30, "rounds": 3}]
     cases["several a user"] = hospital, tuple(s | {"target_error": 0.003} for s in several)
     print("| Data | No noise | Epsilon 1 | Epsilon 1, 3 rounds |")
     for name, (source, settings) in cases.items():

@@ -151,9 +151,12 @@ def plan(
 
 def _ranked(job: Job) -> list[Choice]:
     """Central noise is never recommended while a choice that needs less trust exists."""
-    noises = ("distributed", "central") if math.isfinite(job.options.epsilon) else ("distributed",)
-    sketches = [best_sketch(job, noise) for noise in noises]
-    found = sorted([*filter(None, sketches), *best_local(job)], key=lambda each: each.max_error)
+    if math.isfinite(job.options.epsilon):
+        found = [*filter(None, (best_sketch(job, "distributed"), best_sketch(job, "central")))]
+        found += best_local(job)
+    else:  # a local protocol would send the users' pairs in the clear
+        found = [*filter(None, [best_sketch(job, "distributed")])] or [*best_local(job)]
+    found.sort(key=lambda each: each.max_error)
     if not found:
         raise InputError(f"no protocol fits in {job.max_upload:,} bytes a node: raise --max-upload")
     best = min(found, key=lambda each: each.options.get("noise") == "central")

@@ -20,6 +20,7 @@ from fedfreq.protocols.sketch.sizing import Sizer, clip_width
 
 DEFAULT_ROWS = 7  # at equal cells and epsilon, more rows gain little and cost time and clipping
 FALLBACK_CAP, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
+_EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exactly
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
 _PILOT_CELLS, _MOST_PILOT_CELLS = 2048, 100_000
@@ -58,7 +59,7 @@ def known_cap(setting: Setting) -> int | None:
     if options.max_items or math.isfinite(options.epsilon):
         return options.max_items
     # Without noise a high cap costs nothing, unless it is a narrow pilot that has to bear it.
-    return _highest_cap(setting) if options.width or _slots(setting) <= FALLBACK_CELLS else None
+    return _highest_cap(setting) if options.width or _slots(setting) <= _EXACT_SLOTS else None
 
 
 def rows_for(setting: Setting) -> int:
@@ -102,7 +103,7 @@ def sizer_for(setting: Setting, crowd: Crowd, first: Sketch | None, excess: floa
     return Sizer(crowd, schedule, partial(sketch_for, setting, 0), rows_for(setting))
 
 
-def cap_for(setting: Setting, sizer: Sizer) -> int:
+def _cap_for(setting: Setting, sizer: Sizer) -> int:
     if cap := known_cap(setting):
         return cap
     if math.isfinite(setting.options.epsilon):
@@ -140,7 +141,7 @@ def _after_pilot(setting: Setting, first: RoundSum[Sketch]) -> Sketch:
             "or start a new run with more users or a larger --epsilon"
         )
     sizer = sizer_for(setting, reading.crowd(1, 0.5), first.protocol, first.noise_excess)
-    cap = cap_for(setting, sizer)
+    cap = _cap_for(setting, sizer)
     if options.width:
         return sizer.build(sizer.rows, options.width, cap)
 
