@@ -215,6 +215,39 @@ def test_a_resumed_simulation_equals_an_unbroken_one(tmp_path):
     assert run("names", tmp_path, resume=True, **options).table() == run("names", **options).table()
 
 
+def test_a_target_may_change_only_right_after_the_pilot(tmp_path):
+    options = {"nodes": 3, "seed": 1}
+    with pytest.raises(InputError, match="out of reach"):
+        run("names", tmp_path, target_error=1e-5, **options)
+    pilot = (tmp_path / "rounds/round-00000.npz").read_bytes()
+    for _ in range(2):
+        result = run("names", tmp_path, target_error=0.01, resume=True, **options)
+        assert result.info["simulation"]["error"]["max_error"] < 0.01
+    assert (tmp_path / "rounds/round-00000.npz").read_bytes() == pilot
+    with pytest.raises(InputError, match=r"--target-error was 0\.01"):
+        run("names", tmp_path, target_error=0.02, resume=True, **options)
+
+
+def test_a_failed_pilot_is_owned_up_to(tmp_path):
+    stage, opened = stage_counter(), []
+
+    def tamper(node, request, answer):
+        opened.extend([node] * (stage(node, request) == 0))
+        return [] if len(opened) == 1 else [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path, 3), tamper=tamper)
+    assert "caps were guessed" in str(FedFreq(CODES, nodes=3, timeout=0.02).start(grid))
+
+
+def test_a_small_pilot_does_not_spoil_an_exact_round():
+    info = shortcut.run("names", users=10_000_000, seed=1).info
+    assert (info["pilot"], info["one_cell_an_item"]) == (True, True)
+    error = info["simulation"]["error"]
+    # The noise alone, and the pilot's users, whom only its narrow sketch has seen.
+    assert (error["mse_frequency"] ** 0.5) * 10_000_000 < 1.2 * info["noise_sigma"]
+    assert error["coverage_frequency"] > 0.9
+
+
 def test_decode_reads_saved_sums_again(tmp_path):
     rows = {"item": ["a"] * 30 + ["b"] * 90, "year": [1990] * 30 + [2000] * 90}
     first = run(rows, tmp_path / "run", round_column="year", epsilon="inf")

@@ -160,11 +160,11 @@ class _Beliefs:
         if graph.tables > 1:
             scatter = self.drift.scatter(self.mean, self.variance)
             variance += share * (1 - share) * graph.spread_unsigned(scatter, clear)
-        # Tying the variances to the residuals stops them from swinging between too sure and too
-        # unsure, and takes in what the model lacks. A cell with one slot has only known noise.
+        # Raising the variances to fit the residuals takes in what the model lacks. They are never
+        # lowered: small residuals may be a table's own echo. A cell with one slot has known noise.
         square = self.residual**2
         misfit = graph.table_mean(np.minimum(square / variance, 25))
-        self.misfit = np.where(graph.crowded, misfit.clip(0.5), 1)
+        self.misfit = np.where(graph.crowded, misfit.clip(1), 1)
         variance = np.maximum(variance * self.misfit, graph.noise)
         surprise = np.maximum(graph.crowded * share * square / (_OUTLIER * variance), 1)
         self.cell_variance = variance * surprise / (1 + _TAIL / _OUTLIER * np.log(surprise))
