@@ -50,6 +50,7 @@ class Hello(_Json):
     query: str
     table: str
     domain: str
+    values: bool
     epsilon: float
     delta: float
     adjacency: str
@@ -59,7 +60,8 @@ class Hello(_Json):
     def opening(cls, query: str, options: Options, domain: Domain) -> Self:
         local = protocol_named(options.protocol).local
         delta, adjacency = (0.0, "replace") if local else (options.delta, options.adjacency)
-        return cls(query, options.table or "", domain.digest, options.epsilon, delta, adjacency)
+        table = options.table or ""
+        return cls(query, table, domain.digest, domain.has_values, options.epsilon, delta, adjacency)
 
 
 @dataclass(frozen=True)

@@ -252,6 +252,14 @@ def test_a_node_without_data_or_users_refuses(tmp_path, content, message):
     assert entries(tmp_path, 1) == []
 
 
+def test_a_node_without_values_refuses_before_the_others_pay(tmp_path):
+    configs = hospitals(tmp_path)
+    configs[0]["value"] = "none"
+    with pytest.raises(RoundFailedError, match="no value column"):
+        ask(DeployedGrid(configs), value_range=(0, 9))
+    assert entries(tmp_path, 1) == []
+
+
 def test_replies_look_the_same_whatever_a_node_holds(tmp_path):
     configs = hospitals(tmp_path)
     (tmp_path / "node0.csv").write_text("user,item\n")

@@ -3,7 +3,7 @@
 from flwr.app import Context
 
 from fedfreq.domain import Domain
-from fedfreq.errors import MalformedError
+from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.pilot import users_in
 from fedfreq.node.site import Site
 from fedfreq.node.sources import Source
@@ -28,7 +28,8 @@ class DeployedSite(Site):
         )
         others = [e for e in self.ledger.entries() if (e.query, e.label) != (hello.query, label)]
         check(others, promise, self.policy.limits)
-        self.source.read(self.context, hello.table)
+        if not self.source.read(self.context, hello.table).has_values and hello.values:
+            raise RefusedError("this node's table has no value column")
         return label
 
     def admit(self, terms: SumTerms, table: str) -> None:

@@ -75,7 +75,7 @@ def claimed(out: str | os.PathLike[str] | None, resume: bool = False) -> Iterato
         mark("running")
         try:
             yield folder
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             mark("interrupted")
             raise
         except BaseException as error:

@@ -82,10 +82,11 @@ def _failures(rounds: Sequence[Round]) -> list[str]:
     for past in rounds:
         if past.failure:
             names.setdefault(past.failure, []).append(past.name)
+    guessed = any(past.failure and past.cohort == PILOT for past in rounds)
     return [
         f"{', '.join(Counter(which)).capitalize()} failed and counted nobody: {reason}"
         for reason, which in names.items()
-    ]
+    ] + ["Without the pilot, sizes and caps were guessed, and no target is assured."] * guessed
 
 
 def _forgone(query: Query, epsilon: float) -> list[str]:

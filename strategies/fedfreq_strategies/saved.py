@@ -15,6 +15,7 @@ import numpy as np
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, MalformedError
 from fedfreq.options import Options, flag
+from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import SAVED_QUERY, replacing
 from fedfreq.terms import RoundTerms
 
@@ -23,7 +24,7 @@ from .query import Query, Round
 FORMAT = 1
 _NOTES = ("cohort", "asked", "failure", "upload", "download")
 # These change how a run goes on, and not what its sums mean.
-_FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator", "target_error")
+_FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator")
 
 
 def save_query(query: Query, out: Path) -> None:
@@ -82,12 +83,16 @@ def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any
         raise InputError("cannot resume: the data or the domain is not that of the saved run")
     while query.rounds and not query.rounds[-1].asked:
         _round_path(out, query.rounds.pop().terms.index).unlink()
-    return replace(query, options=options)
+    query = replace(query, options=options)
+    save_query(query, out)
+    return query
 
 
 def check_same_options(query: Query, options: Options) -> None:
     before, now = query.options.as_json(), options.as_json()
-    for name in (name for name in now if name not in _FREE):
+    only_a_pilot = [past.cohort for past in query.rounds if past.asked] == [PILOT]
+    free = (*_FREE, "target_error") if only_a_pilot else _FREE
+    for name in (name for name in now if name not in free):
         if before[name] != now[name]:
             raise InputError(f"cannot resume: {flag(name)} was {before[name]}, not {now[name]}")
 
