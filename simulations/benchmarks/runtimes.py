@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -100,23 +100,24 @@ def _alone(work: Callable[[int, str], float], nodes: int) -> tuple[float, float]
         return float(done.stdout.split()[-1]), time.perf_counter() - began
 
 
-def measure() -> list[tuple[str, float, float, str]]:
+def measure() -> Iterator[tuple[str, float, float, str]]:
     """Rows of (work, ours, peer, unit)."""
-    rows = [
-        (
-            f"Messages, {nodes:,} nodes on Ray, beside Flower's runtime",
-            _alone(messages_on_ours, nodes)[0],
-            _alone(messages_on_flower, nodes)[0],
-            "messages/s",
-        )
-        for nodes in (1000, 5000)
-    ]
     nodes = WHOLE_RUN["nodes"]
     counted, flower = _alone(whole_run_on_flower, nodes)
     for engine, work in (("on Ray", whole_run_on_ours), ("by default", whole_run_by_default)):
         also_counted, ours = _alone(work, nodes)
         assert counted == also_counted == nodes
-        rows.append(
-            (f"A secure run of {nodes:,} nodes {engine}, beside Flower's", ours, flower, "s")
+        yield (
+            f"A secure run of {nodes:,} nodes {engine}, beside Flower's runtime",
+            ours,
+            flower,
+            "s",
         )
-    return rows
+    for nodes in (1000, 5000):
+        ours, flower = (_alone(work, nodes)[0] for work in (messages_on_ours, messages_on_flower))
+        yield (
+            f"Messages, {nodes:,} nodes on Ray, beside Flower's runtime",
+            ours,
+            flower,
+            "messages/s",
+        )

@@ -34,7 +34,9 @@ _TWO_NODES = (
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     """`flwr run` exits 0 whatever happens, so the log ends with FINISHED or FAILED."""
-    settings = dict(context.run_config)
+    settings = (
+        dict.fromkeys(("out", "data", "domain", "colluders", "resume"), "") | context.run_config
+    )
     try:
         folder = _folder(str(settings.pop("out")), settings["resume"] is True, context.run_id)
         log.info("fedfreq: results go to %s", folder)
