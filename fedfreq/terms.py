@@ -61,7 +61,9 @@ class Hello(_Json):
         local = protocol_named(options.protocol).local
         delta, adjacency = (0.0, "replace") if local else (options.delta, options.adjacency)
         table = options.table or ""
-        return cls(query, table, domain.digest, domain.has_values, options.epsilon, delta, adjacency)
+        return cls(
+            query, table, domain.digest, domain.has_values, options.epsilon, delta, adjacency
+        )
 
 
 @dataclass(frozen=True)

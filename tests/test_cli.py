@@ -117,6 +117,7 @@ def test_a_sketch_that_noise_drowns_says_so(users, hopeless):
         ("names --nodes 2", "2 honest nodes"),
         ("names --nodes 30 --rounds 2 --cohort-size 5", "cannot ask 30 nodes"),
         ("names --rows 60 --width 9000000", "at most 10,000,000 cells"),
+        ("names --rounds 2000 --width 100", "lower --rounds"),
         ("names --users 900000000", "the data has"),
         ("names --protocol rappor", "choose sketch, privkv"),
         ("names --estimator em", "choose bayes, median"),

@@ -332,6 +332,13 @@ def test_the_shortcut_reports_the_bytes_and_cohorts_of_a_real_run(options):
     assert real["nodes_counted"] == short["nodes_counted"] < 60
 
 
+def test_a_phone_packs_a_unary_report_at_its_own_width():
+    options = {"protocol": "pckv", "variant": "unary", "max_items": 1, "users": 60, "seed": 1}
+    plain = run("linear", aggregation="plain", nodes=60, keys=400, **options)
+    assert plain.info["upload_bytes_per_node"] < 400 * 4 / 8 + 30
+    assert plain.table() == run("linear", nodes=60, keys=400, **options).table()
+
+
 def test_a_phone_sends_a_few_bytes_of_privkv():
     result = run("linear", protocol="privkv", aggregation="plain", users=200, nodes=200, keys=5000)
     assert result.info["upload_bytes_per_node"] < 20

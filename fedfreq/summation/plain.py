@@ -1,10 +1,12 @@
 """The plain sum: one stage, in which the server sees every node's vector.
 
 A one-hot vector travels as its number of users and their sorted cells whenever that is shorter
-than the packed vector, so a reply's length tells the two forms apart.
+than the packed vector, so a reply's length tells the two forms apart. Another counted vector is
+packed only as wide as the node's own users need.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +34,8 @@ class PlainSum(Sum):
             self._sum.add_at(0, len(cells))
             self._sum.add_ones(cells)
         else:
-            self._sum.add(Residues.unpack(self.layout, data))
+            own = _own_layout(self.layout, int.from_bytes(data[:8], "little"))
+            self._sum.add(Residues.of(self.layout, Residues.unpack(own, data).signed()))
 
 
 def plain_reply(
@@ -51,14 +54,21 @@ def plain_reply(
     counts = vector()
     users = int(counts[0])
     if not layout.one_hot or reply_bytes(layout, users) == layout.packed_bytes:
-        return _ANSWERED, Residues.of(layout, counts).pack()
+        return _ANSWERED, Residues.of(_own_layout(layout, users), counts).pack()
     return _ANSWERED, _encode_cells(layout, counts)
 
 
 def reply_bytes(layout: Layout, users: int) -> int:
     count_bytes, cell_bytes = _widths(layout)
     listed = count_bytes + users * cell_bytes
-    return min(listed, layout.packed_bytes) if layout.one_hot else layout.packed_bytes
+    packed = _own_layout(layout, users).packed_bytes
+    return min(listed, packed) if layout.one_hot else packed
+
+
+def _own_layout(layout: Layout, users: int) -> Layout:
+    if layout.one_hot or not (layout.counted and layout.wide):
+        return layout
+    return replace(layout, bits=min(layout.bits, max(users, 1).bit_length() + 1))
 
 
 def _widths(layout: Layout) -> tuple[int, int]:

@@ -23,12 +23,14 @@ class Layout:
     """``length`` signed cells: the first ``wide`` of 64 bits, the others of ``bits``.
 
     ``one_hot`` promises that cell 0 counts the users, and that each user adds 1 to one other cell.
+    ``counted`` promises only that cell 0 counts them, and that no cell is larger in size.
     """
 
     length: int
     bits: int
     wide: int = 0
     one_hot: bool = False
+    counted: bool = False
 
     def __post_init__(self) -> None:
         if any(type(number) is not int for number in (self.length, self.bits, self.wide)):

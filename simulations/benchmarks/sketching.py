@@ -1,13 +1,15 @@
 """Sketching a million users' items, beside the count-min sketch of Apache DataSketches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
-import numpy as np
+import pyarrow
 from datasketches import count_min_sketch
 
 from fedfreq.data.builtin import first_names
-from fedfreq.data.cleaning import positions
+from fedfreq.data.cleaning import to_users
+from fedfreq.data.tables import read_table
 from fedfreq.domain import Domain
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.randomness import generator
@@ -25,35 +27,34 @@ def _best_rate(work: Callable[[], object]) -> float:
     return USERS / min(seconds() for _ in range(5))
 
 
-def measure() -> list[tuple[str, float, float, str]]:
-    """Rows of (work, ours, peer, unit). Both sides start from the same form of the items."""
-    listed, counts = first_names()
-    names = listed.items
+def measure() -> Iterator[tuple[str, float, float, str]]:
+    """Rows of (work, ours, peer, unit).
+
+    A node reads its table into codes, and sketches those. From text, that reading is timed too;
+    each side gets the text in the form that suits it.
+    """
+    names, counts = first_names()
     codes = generator(0).choice(len(names), USERS, p=counts / counts.sum())
-    texts = [names[code] for code in codes.tolist()]
+    texts = [names.items[code] for code in codes.tolist()]
+    table, numbers = pyarrow.table({"item": texts}), codes.tolist()
     sketch = Sketch(len(names), ROWS, WIDTH)
 
-    def ours(items: np.ndarray) -> None:
-        domain, rng = Domain(names), generator()  # a new domain, so its hashing is timed
-        for batch in Users.one_item_each(items).batches():
+    def ours(from_text: bool) -> None:
+        domain, rng = Domain(names.items), generator()  # a new domain, so its hashing is timed
+        users = to_users(read_table(table), domain)[0] if from_text else Users.one_item_each(codes)
+        for batch in users.batches():
             sketch.encode(batch, domain, rng)
 
-    def ours_from_text() -> None:
-        ours(positions(tuple(texts), Domain(names)))
-
-    def peer(items: list[str] | list[int]) -> None:
+    def peer(from_text: bool) -> None:
         update = count_min_sketch(ROWS, WIDTH).update
-        for item in items:
+        for item in texts if from_text else numbers:
             update(item)
 
-    numbers = codes.tolist()
-    work = f"Sketching {USERS:,} users' items, beside DataSketches, from"
-    return [
-        (
-            f"{work} codes",
-            _best_rate(lambda: ours(codes)),
-            _best_rate(lambda: peer(numbers)),
+    for form, from_text in (("codes", False), ("text", True)):
+        work = f"Sketching {USERS:,} users' items from {form}, beside DataSketches"
+        yield (
+            work,
+            _best_rate(partial(ours, from_text)),
+            _best_rate(partial(peer, from_text)),
             "users/s",
-        ),
-        (f"{work} text", _best_rate(ours_from_text), _best_rate(lambda: peer(texts)), "users/s"),
-    ]
+        )

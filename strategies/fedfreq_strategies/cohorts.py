@@ -54,7 +54,8 @@ def layout_for(protocol: Protocol, bound: int | None, excess: float) -> Layout:
     count_tail, cell_tail = _tails(protocol, excess)
     largest = (bound or 0) + 2 * count_tail + cell_tail
     bits = max(largest.bit_length() + (not protocol.one_hot), 2 if bound else 32)
-    return Layout(protocol.length, bits, wide=1, one_hot=protocol.one_hot)
+    counted = protocol.local and not cell_tail
+    return Layout(protocol.length, bits, wide=1, one_hot=protocol.one_hot, counted=counted)
 
 
 def unwrapped(total: Ints, protocol: Protocol, layout: Layout, excess: float) -> Ints:

@@ -20,6 +20,7 @@ from fedfreq.protocols.sketch.sizing import Sizer, clip_width
 
 DEFAULT_ROWS = 7  # at equal cells and epsilon, more rows gain little and cost time and clipping
 FALLBACK_CAP, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
+MAX_EDGES = 1_000_000_000  # about 7 GB
 _EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exactly
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
@@ -48,6 +49,8 @@ def next_round(setting: Setting, past: Sequence[RoundSum[Sketch]]) -> Ask[Sketch
         sketch = _after_pilot(setting, past[0])
     else:
         sketch = _without_pilot(setting)
+    if not cohort:
+        _check_decodable(sketch, setting)
     return Ask(_salted(sketch, setting, cohort), cohort)
 
 
@@ -180,6 +183,17 @@ def _without_pilot(setting: Setting) -> Sketch:
         width = min(cap, FALLBACK_CAP) * published.worst_case_width(options.target_error, math.inf)
     # These rounds then measure the sizes well enough for the result to say what the cap left out.
     return sketch_for(setting, 0, rows, width, cap, 0.02 if known_cap(setting) else 0.2)
+
+
+def _check_decodable(sketch: Sketch, setting: Setting) -> None:
+    """The joint decoder holds every slot's place in every row of every distinct table."""
+    options = setting.options
+    tables = 1 if sketch.direct or options.hashes == "shared" else setting.cohorts
+    if options.estimator == "bayes" and sketch.slots * sketch.rows * tables > MAX_EDGES:
+        raise InputError(
+            f"items x rows x rounds is at most {MAX_EDGES:,} for the joint decoder: lower --rounds "
+            "or --rows, or give --hashes shared or --estimator median"
+        )
 
 
 def _unreachable(setting: Setting, forecast: Forecast, target: float, reachable: float) -> str:
