@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -75,6 +76,15 @@ def test_joining_a_running_cluster(ray, tmp_path):
     subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
     assert json.loads((tmp_path / "run.json").read_text())["engine"] == "ray"
     assert ray.get(ray.remote(lambda: 7).remote()) == 7  # and the cluster is left running
+
+
+def test_a_cluster_that_is_not_there_is_a_quick_error(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        arguments = ["--ray-address", f"127.0.0.1:{unused.getsockname()[1]}", "--out", tmp_path]
+        done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.startswith("Error: cannot reach Ray at")
 
 
 WATCHER = """

@@ -3,12 +3,14 @@
 import logging
 import math
 import os
+import socket
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from flwr.app import Message
 from flwr.clientapp import ClientApp
@@ -39,8 +41,11 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
         stack.callback(ray.shutdown)
         own: dict[str, Any] = {"include_dashboard": False, "object_store_memory": 256 << 20}
         try:
+            if address and (server := urlsplit(f"//{address.split('//')[-1]}")).port:
+                # Ray itself would retry for many minutes.
+                socket.create_connection((server.hostname, server.port), timeout=10).close()
             ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
-        except (ConnectionError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise InputError(f"cannot reach Ray at {address}: {error}") from error
         yield ray
 
