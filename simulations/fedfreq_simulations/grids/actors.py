@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -61,16 +62,22 @@ class RayGrid(SimulatedGrid):
         workers: int | None = None,
     ) -> None:
         import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         super().__init__(nodes)
-        cores = int(ray.cluster_resources().get("CPU", 1))  # type: ignore[no-untyped-call]
-        self._share = math.ceil(nodes / (workers or cores))
+        machines = [machine for machine in ray.nodes() if machine["Alive"]]  # type: ignore[no-untyped-call]
+        cores = [m["NodeID"] for m in machines for _ in range(int(m["Resources"].get("CPU", 0)))]
+        self._share = math.ceil(nodes / (workers or len(cores) or 1))
         # Actors reserve no core, so that a busy cluster or a high --workers cannot block them.
-        host: Any = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(NodeHost)
-        parts = [
-            range(nodes)[first : first + self._share] for first in range(0, nodes, self._share)
-        ]
-        self._actors = [host.remote(app, nodes, world and world.fleet(part)) for part in parts]
+        # Ray would then put them all on one machine, so each is sent to a core's machine.
+        host: Any = ray.remote(num_cpus=0)(NodeHost)
+        self._actors = []
+        for first, core in zip(
+            range(0, nodes, self._share), cycle(cores or [machines[0]["NodeID"]])
+        ):
+            place = NodeAffinitySchedulingStrategy(core, soft=True)
+            fleet = world and world.fleet(range(nodes)[first : first + self._share])
+            self._actors.append(host.options(scheduling_strategy=place).remote(app, nodes, fleet))
 
     def __enter__(self) -> "RayGrid":
         return self
