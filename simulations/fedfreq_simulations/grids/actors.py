@@ -69,13 +69,13 @@ class RayGrid(SimulatedGrid):
         cores = [m["NodeID"] for m in machines for _ in range(int(m["Resources"].get("CPU", 0)))]
         self._share = math.ceil(nodes / (workers or len(cores) or 1))
         # Actors reserve no core, so that a busy cluster or a high --workers cannot block them.
-        # Ray would then put them all on one machine, so each is sent to a core's machine.
+        # Ray would then place them at random, so each is pinned to a core's machine.
         host: Any = ray.remote(num_cpus=0)(NodeHost)
         self._actors = []
         for first, core in zip(
             range(0, nodes, self._share), cycle(cores or [machines[0]["NodeID"]])
         ):
-            place = NodeAffinitySchedulingStrategy(core, soft=True)
+            place = NodeAffinitySchedulingStrategy(core, soft=False)
             fleet = world and world.fleet(range(nodes)[first : first + self._share])
             self._actors.append(host.options(scheduling_strategy=place).remote(app, nodes, fleet))
 
