@@ -1,4 +1,4 @@
-"""PrivKV beside other libraries' randomised response: ``python -m benchmarks.privkv_speed``.
+"""PrivKV beside other libraries' randomised response.
 
 Each side randomises, sums and estimates for the same million users, who hold one of 100 keys. The
 peers need an older xxhash, so uv gives them an environment of their own, which it caches.
@@ -84,12 +84,3 @@ def measure() -> list[tuple[str, float, float, str]]:
         )
         for estimator in ("bayes", "mle")
     ]
-
-
-def main() -> None:
-    for work, ours, peer, unit in measure():
-        print(f"{work}: {ours:,.0f} {unit}; fastest peer {peer:,.0f}; {ours / peer:.1f} times")
-
-
-if __name__ == "__main__":
-    main()

@@ -123,12 +123,3 @@ def measure() -> list[tuple[str, float, float, str]]:
             "CPU ms a node",
         ),
     ]
-
-
-def main() -> None:
-    for work, ours, peer, unit in measure():
-        print(f"{work}: {ours:.2f} against {peer:.2f} {unit}, a ratio of {peer / ours:.2f}")
-
-
-if __name__ == "__main__":
-    main()

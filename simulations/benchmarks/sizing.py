@@ -20,7 +20,8 @@ from fedfreq.arrays import Floats, Ints
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.results.evaluation import Truth
-from fedfreq_simulations import planner, planner_crowds, shortcut
+from fedfreq_simulations import shortcut
+from fedfreq_simulations.planner import crowds, recommending
 
 Source = tuple[str, dict[str, Any]]
 USERS, TARGET, WORDS = 15_000, 0.001, 150_868
@@ -75,7 +76,7 @@ def classic(sources: dict[str, Source]) -> None:
     print("| Data | Runs within the target | Cells | Pilot's cells | Classic cells | Ratio |")
     for name, source in sources.items():
         infos = list(runs(source, 30, users=USERS, epsilon="inf", target_error=TARGET))
-        dataset = planner_crowds.sample(source[0], Options.of(source[1]))
+        dataset = crowds.sample(source[0], Options.of(source[1]))
         frequency = Truth.of([dataset.users], len(dataset.domain)).frequency
         low, needed = 4000.0, 64_000.0
         while needed > 1.03 * low:
@@ -134,7 +135,7 @@ def plans(cases: dict[str, tuple[Source, dict[str, Any]]]) -> None:
     for name, (source, inputs) in cases.items():
         began = time.process_time()
         sample = {} if "zipf" in inputs else {"sample": source[0], **source[1]}
-        plan = planner.plan(**(sample | inputs))
+        plan = recommending.plan(**(sample | inputs))
         seconds, ratios, sent = time.process_time() - began, {}, []
         for choice in plan.choices:
             infos = list(runs(source, 7, **(choice.options | {"users": plan.users})))

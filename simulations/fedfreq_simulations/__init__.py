@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedfreq_simulations.planner import plan
+    from fedfreq_simulations.planner.recommending import plan
     from fedfreq_simulations.report import write_report
     from fedfreq_simulations.running import run
     from fedfreq_simulations.studies.shipped import reproduce
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["plan", "reproduce", "run", "sweep", "write_report"]
 _HOMES = {
-    "plan": "planner",
+    "plan": "planner.recommending",
     "reproduce": "studies.shipped",
     "run": "running",
     "sweep": "studies.sweeping",

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from fedfreq_simulations.cli.shared import with_options
-from fedfreq_simulations.planner_options import READING, SETTINGS
+from fedfreq_simulations.planner.options import READING, SETTINGS
 
 
 @with_options(*READING, *SETTINGS)
@@ -27,7 +27,9 @@ def plan(
     **options: Any,
 ) -> None:
     """Recommend a protocol, rounds and a sketch, with their error and bytes. No node is asked."""
-    from fedfreq_simulations import planner
+    from fedfreq_simulations.planner import recommending
 
     law: dict[str, Any] = {"zipf": zipf, "items_per_user": items_per_user, "values": values}
-    print(planner.plan(sample, domain_size=domain_size, max_upload=max_upload, **law, **options))
+    print(
+        recommending.plan(sample, domain_size=domain_size, max_upload=max_upload, **law, **options)
+    )

@@ -12,9 +12,9 @@ from fedfreq.data import builtin
 from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.errors import InputError
 from fedfreq.options import MAX_CAP, MAX_NODES, Options, flag
-from fedfreq_simulations import planner_crowds
-from fedfreq_simulations.planner_choices import MAX_ROUNDS, Choice, Job, best_local, best_sketch
-from fedfreq_simulations.planner_options import READING, SETTINGS
+from fedfreq_simulations.planner import crowds
+from fedfreq_simulations.planner.choices import MAX_ROUNDS, Choice, Job, best_local, best_sketch
+from fedfreq_simulations.planner.options import READING, SETTINGS
 
 _TRUST = {
     "distributed": "The server follows the protocol, and few nodes side with it (--colluders).",
@@ -114,19 +114,17 @@ def plan(
         if not (given.users and domain_size):
             raise InputError("give --users and --domain-size, or a sample of the data")
         users, size, single_item = given.users, int(domain_size), (items_per_user or 1) == 1
-        crowd = planner_crowds.assumed(
-            users, size, 1 if zipf is None else zipf, items_per_user or 1
-        )
+        crowd = crowds.assumed(users, size, 1 if zipf is None else zipf, items_per_user or 1)
         values, drawn = values or given.value_range is not None, False
     else:
         if zipf is not None or items_per_user or values:
             raise InputError("a sample takes the place of --zipf, --items-per-user and --values")
-        dataset = planner_crowds.sample(sample, given)
+        dataset = crowds.sample(sample, given)
         if (size := int(domain_size or len(dataset.domain))) < len(dataset.domain):
             raise InputError(f"--domain-size is under the sample's {len(dataset.domain):,} items")
         name = sample if isinstance(sample, str) else None
         users = given.users or (builtin.NAME_USERS if name == "names" else dataset.users.total)
-        crowd, single_item = planner_crowds.like(dataset, users), dataset.single_item
+        crowd, single_item = crowds.like(dataset, users), dataset.single_item
         values = dataset.domain.has_values
         drawn = users <= dataset.users.total or name in builtin.SYNTHETIC
 

@@ -1,0 +1,1 @@
+"""`fedfreq plan`: what to run, and what to expect, before any data is collected."""
