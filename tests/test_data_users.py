@@ -103,3 +103,10 @@ def test_check_without_a_domain_or_a_header(save):
     assert "Users: 7" in text
     assert "A node would refuse" in text
     assert "Users: 0" in describe(save("t.csv", "user,item\n"), Columns(), LABS)
+
+
+@pytest.mark.parametrize("listed", ["caf\u00e9", "cafe\u0301"])
+def test_an_accent_matches_however_it_was_saved(listed):
+    rows = {"user": [1, 1, 2, 3], "item": ["caf\u00e9", "cafe\u0301", "cafe\u0301", "cafe"]}
+    users, cleaning = to_users(read_table(rows), Domain.of(["tea", listed]))
+    assert (users.item.tolist(), cleaning.repeated, cleaning.outside) == ([1, 1], 1, 1)

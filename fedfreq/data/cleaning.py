@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import repeat
+from unicodedata import normalize
 
 import numpy as np
 
@@ -48,7 +49,11 @@ def positions(names: tuple[str, ...], domain: Domain) -> Ints:
     if names == domain.items:
         return np.arange(len(names))
     index = dict(zip(domain.items, range(len(domain)), strict=True))
-    return np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
+    found = np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
+    if len(missed := np.flatnonzero(found < 0)):  # Some systems save a letter and its accent apart.
+        index |= {normalize("NFC", item): at for item, at in index.items() if not item.isascii()}
+        found[missed] = [index.get(normalize("NFC", names[at]), -1) for at in missed.tolist()]
+    return found
 
 
 def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
