@@ -52,7 +52,7 @@ def _styles(lines: dict[str, Line]) -> dict[str, dict[str, Any]]:
     """
     methods = list(dict.fromkeys(line.method for line in lines.values()))
     estimators = list(dict.fromkeys(["bayes", *(line.estimator for line in lines.values())]))
-    paired = len(methods) > 1 and len(lines) % len(methods) == 0
+    paired = 1 < len(methods) < len(lines) and len(lines) % len(methods) == 0
     styles = {}
     for place, name in enumerate(sorted(lines, key=lambda name: lines[name].estimator != "bayes")):
         kind = estimators.index(lines[name].estimator)
@@ -125,7 +125,15 @@ def _scale_x(axes: Axes, places: list[float], linear: bool, given: bool) -> None
         axes.locator_params("x", nbins=5)
     if given and len(places) <= _TICKED:
         axes.set_xticks(places)
-    axes.xaxis.set_major_formatter(FuncFormatter(number))
+    axes.xaxis.set_major_formatter(
+        FuncFormatter(_short if max(places, default=0) >= 1e4 else number)
+    )
+
+
+def _short(value: float, _position: object) -> str:
+    """Long numbers would run into each other along the x axis."""
+    unit, letter = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
+    return number(value / unit) + letter
 
 
 def _scale_y(axes: Axes, heights: list[float], counts: bool) -> None:
@@ -138,7 +146,7 @@ def _scale_y(axes: Axes, heights: list[float], counts: bool) -> None:
         axes.set_yscale(
             "symlog", linthresh=1 if counts else 10 ** np.floor(np.log10(min(positive)))
         )
-        axes.set_ylim(0, 2 * max(positive))
+        axes.set_ylim(0, 1.5 * axes.dataLim.y1)
     elif heights and min(heights) >= 0:
         axes.set_ylim(0, max(axes.get_ylim()[1], 1.08 * max(heights)))
     axes.yaxis.set_major_formatter(FuncFormatter(number))

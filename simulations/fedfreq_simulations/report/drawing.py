@@ -69,7 +69,7 @@ def number(value: float, _position: object = None) -> str:
 def log_ticks(axis: Axis, values: Sequence[float]) -> None:
     """Plain numbers at round places: typeset powers cost more time than the rest of a figure."""
     decades = math.log10(max(values) / min(values))
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2 else (1,), numticks=9))
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.3 else (1,), numticks=9))
     axis.set_major_formatter(FuncFormatter(number))
     axis.set_minor_locator(NullLocator())
 
