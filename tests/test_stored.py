@@ -1,0 +1,40 @@
+"""Files that a release wrote must open whole in every later one. Never write these again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedfreq.privacy.ledger import Ledger, spent
+from fedfreq.results.files import read_result
+from fedfreq_simulations import write_report
+from fedfreq_simulations.studies.store import Sweep
+from fedfreq_strategies import decode
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["direct", "hashed", "privkvm", "pckv"])
+def test_a_run_opens_and_its_sums_still_mean_the_same(stored, name):
+    table, info = read_result(stored / name)
+    again = decode(stored / name)
+    assert again.info["epsilon"] == pytest.approx(info["epsilon"], rel=1e-3)
+    assert again.info["users"] == pytest.approx(info["users"], rel=1e-3)
+    now = dict(zip(again.domain.items, again.estimate.frequency, strict=True))
+    for row in table.to_pylist():  # a better estimator may move within the old intervals
+        assert row["low"] - 1e-9 <= now[row["item"]] <= row["high"] + 1e-9
+    assert "code0" in write_report(stored / name).read_text("utf-8")
+
+
+def test_a_ledger_keeps_every_entry(stored):
+    entries = Ledger(stored / "ledger.sqlite").entries()
+    assert len(entries) == 7
+    assert spent(entries).epsilon == pytest.approx(5.505, abs=1e-3)
+
+
+def test_a_sweep_opens(stored):
+    assert Sweep.read(stored / "sweep").table["epsilon"].to_pylist() == [1, 4]
+    assert "<table" in write_report(stored / "sweep").read_text("utf-8")
