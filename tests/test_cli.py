@@ -150,9 +150,20 @@ def test_nothing_earlier_is_overwritten(fedfreq, tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/run.json").write_text('{"my": "notes"}')
     (tmp_path / "theirs/.lock").touch()
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "sweep/study.json").write_text("{}")
+    (tmp_path / "sweep/.lock").touch()
     (tmp_path / "file").write_text("text")
     before = contents(tmp_path)
-    for line in ("ours", "ours --resume", "theirs", "theirs --resume", "file", "file/below"):
+    for line in (
+        "ours",
+        "ours --resume",
+        "theirs",
+        "theirs --resume",
+        "sweep",
+        "file",
+        "file/below",
+    ):
         assert fedfreq(f"run names --out {line}")[0] == 2
     assert fedfreq("decode ours --out ours")[0] == 2
     assert contents(tmp_path) == before

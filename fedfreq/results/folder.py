@@ -63,8 +63,9 @@ def claimed(out: str | os.PathLike[str] | None, resume: bool = False) -> Iterato
     folder = Path(out).expanduser()
     with locked(folder):
         saved = (folder / SAVED_QUERY).exists()
-        finished = (folder / ESTIMATES).exists() or _status(folder) not in (None, *_UNFINISHED)
-        if (saved or finished or (folder / SPREADSHEET).exists()) and not (resume and saved):
+        finished = _status(folder) not in (None, *_UNFINISHED)
+        held = any((folder / name).exists() for name in _RESULTS)
+        if (saved or finished or held) and not (resume and saved):
             mend = "give --resume to go on with it, or" if saved else "give"
             raise InputError(f"{folder} holds an earlier run: {mend} another --out")
 
@@ -83,6 +84,7 @@ def claimed(out: str | os.PathLike[str] | None, resume: bool = False) -> Iterato
             raise
 
 
+_RESULTS = (ESTIMATES, SPREADSHEET, TRUTH, "report.html", "study.json")
 _UNFINISHED = ("running", "interrupted", "failed")
 
 
