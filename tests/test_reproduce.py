@@ -32,7 +32,7 @@ def test_the_words():
     assert 0.1 < moved[1] < moved[-1]
 
 
-def test_missing_data_is_named_before_anything_runs(tmp_path, monkeypatch):
+def test_missing_data_is_named_before_anything_runs(tmp_path):
     with pytest.raises(InputError, match="choose all, bands"):
         reproduce("band", tmp_path)
     with pytest.raises(InputError, match=r"--input movielens=FILE.*--input clothing=FILE"):
@@ -41,9 +41,6 @@ def test_missing_data_is_named_before_anything_runs(tmp_path, monkeypatch):
         reproduce("all", tmp_path, inputs={"movie": "ratings.csv"})
     with pytest.raises(InputError, match="there is no file"):
         reproduce("ratings", tmp_path, inputs={"clothing": tmp_path / "absent.csv"})
-    monkeypatch.setattr(words, "installed", lambda: False)
-    with pytest.raises(InputError, match="pip install wordsegment"):
-        reproduce("hashes", tmp_path)
     assert not list(tmp_path.iterdir())
 
 

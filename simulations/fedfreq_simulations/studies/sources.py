@@ -25,8 +25,6 @@ def lacking(study: Study, inputs: Mapping[str, Any]) -> dict[str, str]:
     """The names that the study uses and this call cannot supply, each with what to do."""
     used = set().union(*map(_names, study.points)) - inputs.keys()
     mends = {name: f"give --input {name}=FILE ({about})" for name, about in study.inputs.items()}
-    if not words.installed():
-        mends |= dict.fromkeys(words.SETS, "pip install wordsegment, which holds the web words")
     return {name: mend for name, mend in mends.items() if name in used}
 
 

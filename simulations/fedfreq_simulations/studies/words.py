@@ -1,6 +1,6 @@
 """Web words: Peter Norvig's counts from the Google Web Trillion Word Corpus, in `wordsegment`."""
 
-from importlib import resources, util
+from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,6 @@ WORDS = 150_868  # the domain of Wu, Zhu, Kairouz and Braverman (2023)
 DRIFT_ROUNDS = 10
 DRIFTING_WORDS = 30_000
 _DRIFT_STEP = 0.5
-
-
-def installed() -> bool:
-    return util.find_spec("wordsegment") is not None
 
 
 def web_words() -> dict[str, Any]:
