@@ -144,6 +144,7 @@ def test_a_round_that_fails_after_nodes_answered_is_still_counted_as_spent(tmp_p
     result = FedFreq(CODES, nodes=4, protocol="privkvm", value_range=(0, 9), timeout=0.02).start(
         grid
     )
+    assert result.info["warnings"][0].startswith("Round 1 (pass 2) failed")
     assert result.info["status"] == "partial"
     assert result.info["epsilon"] == pytest.approx(spent(entries(tmp_path)).epsilon)
 

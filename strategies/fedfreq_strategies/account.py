@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -84,7 +83,7 @@ def _failures(rounds: Sequence[Round]) -> list[str]:
             names.setdefault(past.failure, []).append(past.name)
     guessed = any(past.failure and past.cohort == PILOT for past in rounds)
     return [
-        f"{', '.join(Counter(which)).capitalize()} failed and counted nobody: {reason}"
+        f"{', '.join(which).capitalize()} failed and counted nobody: {reason}"
         for reason, which in names.items()
     ] + ["Without the pilot, sizes and caps were guessed, and no target is assured."] * guessed
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ class Round:
     asked:   nodes may have paid for it, so it must never run again
     counted: (nodes,) labels of the nodes in ``total``
     upload, download: bytes, summed over the counted nodes
+    asked_before: how many earlier rounds were for the same cohort
     """
 
     terms: RoundTerms
@@ -43,6 +44,7 @@ class Round:
     counted: Ints = field(default_factory=_empty)
     upload: int = 0
     download: int = 0
+    asked_before: int = 0
 
     @cached_property
     def sum(self) -> RoundSum[Any]:
@@ -51,10 +53,11 @@ class Round:
 
     @property
     def name(self) -> str:
-        return "the pilot" if self.cohort == PILOT else f"round {self.cohort + 1}"
+        again = f" (pass {self.asked_before + 1})" if self.asked_before else ""
+        return "the pilot" if self.cohort == PILOT else f"round {self.cohort + 1}{again}"
 
     def failed(self, reason: str, asked: bool) -> "Round":
-        return Round(self.terms, self.cohort, asked, reason)
+        return replace(self, asked=asked, failure=reason)
 
     def summed(self, total: Ints, counted: Ints, upload: int, download: int) -> "Round":
         """The round with its sum: noised if that is central, and only then checked for wrapping."""
@@ -66,7 +69,9 @@ class Round:
             total = cohorts.unwrapped(total, terms.protocol, terms.layout, excess)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
-        return Round(terms, self.cohort, True, "", total, counted, upload, download)
+        return replace(
+            self, asked=True, total=total, counted=counted, upload=upload, download=download
+        )
 
 
 @dataclass(eq=False)
@@ -152,7 +157,9 @@ class Query:
             adjacency=self.adjacency,
             seed=options.seed,
         )
-        return Round(terms, ask.cohort)
+        return Round(
+            terms, ask.cohort, asked_before=sum(p.cohort == ask.cohort for p in self.rounds)
+        )
 
     def spent(self) -> tuple[float, float]:
         """Epsilon and delta. Cohorts hold different users; the rounds of one cohort add up."""
