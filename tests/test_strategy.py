@@ -119,6 +119,17 @@ def test_a_faulty_node_is_a_dropout(tmp_path, fault, when):
     assert result.estimate.frequency == pytest.approx(true_frequencies())
 
 
+def test_a_node_that_answers_only_the_pilot_is_named_as_missing(tmp_path):
+    def tamper(node, request, answer):
+        return [] if node == 2 and b'"rest"' in unwrap(request).get("terms", b"") else [answer()]
+
+    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
+    FedFreq(CODES, nodes=4, timeout=0.02).start(grid, tmp_path / "out")
+    info = decode(tmp_path / "out").info
+    assert (info["nodes"], info["nodes_counted"]) == (4, 3)
+    assert info["missing_node_ids"] == {"round 1": [list(grid.contexts)[2]]}
+
+
 def test_a_failed_round_costs_only_itself(tmp_path):
     stage, opened = stage_counter(), []
 

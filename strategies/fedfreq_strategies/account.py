@@ -34,6 +34,8 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
     epsilon, delta = query.spent()
     forgone = _forgone(query, epsilon)
     nodes = len(np.unique(np.concatenate([past.counted for past in summed])))
+    # A node that gave only its pilot's tenth of the users does not pass for counted.
+    whole = [past for past in summed if past.terms.part != "pilot"]
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
     upload = sum(past.upload for past in summed) / nodes + Welcome.SIZE
     download = sum(past.download for past in summed) / nodes + len(hello_for(query).as_bytes)
@@ -49,7 +51,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "trust": _trust(query),
         "users": round(estimate.users),
         "nodes": asked,
-        "nodes_counted": nodes,
+        "nodes_counted": len(np.unique(np.concatenate([past.counted for past in whole]))),
         "rounds": query.setting.cohorts,
         "pilot": PILOT in query.cohorts,
         "items": len(query.domain),
@@ -66,6 +68,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "warnings": [*_failures(rounds), *estimate.warnings],
         "query": query.id,
         "round_details": [_details(past) for past in rounds],
+        "missing_node_ids": {past.name: past.missing for past in rounds if past.missing},
         "settings": query.options.as_json() | {"estimator": name},
         "versions": versions(),
     }

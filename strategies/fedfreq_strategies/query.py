@@ -1,7 +1,7 @@
 """The server's side of one query, without transport: what to ask next, and what came back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -34,6 +34,7 @@ class Round:
     counted: (nodes,) labels of the nodes in ``total``
     upload, download: bytes, summed over the counted nodes
     asked_before: how many earlier rounds were for the same cohort
+    missing: Flower's ids of the nodes that were asked, and are not in ``total``
     """
 
     terms: RoundTerms
@@ -45,6 +46,7 @@ class Round:
     upload: int = 0
     download: int = 0
     asked_before: int = 0
+    missing: Sequence[int] = ()
 
     @cached_property
     def sum(self) -> RoundSum[Any]:

@@ -22,7 +22,7 @@ from fedfreq.terms import RoundTerms
 from .query import Query, Round
 
 FORMAT = 1
-_NOTES = ("cohort", "asked", "failure", "upload", "download", "asked_before")
+_NOTES = ("cohort", "asked", "failure", "upload", "download", "asked_before", "missing")
 # These change how a run goes on, and not what its sums mean.
 _FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator")
 

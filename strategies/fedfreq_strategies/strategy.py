@@ -162,6 +162,8 @@ class FedFreq(Strategy):
         for label in counted.tolist():
             node, welcome = roster[label]
             roster[label] = (node, replace(welcome, has_domain=True))
+        missing = sorted(present.keys() - {nodes[place] for place in summed.included.tolist()})
+        coming = replace(coming, missing=missing)
         return coming.summed(summed.total, counted, summed.upload, summed.download)
 
     def summary(self) -> None:
