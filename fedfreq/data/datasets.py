@@ -22,8 +22,8 @@ from fedfreq.users import MAX_USERS, Users
 class Dataset:
     """``public_domain`` is False when the domain was taken from the data, which is a leak.
 
-    ``single_item`` says that the layout gives each user one item. ``cleaning`` and ``account``
-    describe the whole table, before any draw of users. Users ``in_random_order`` were generated
+    ``single_item`` says that the layout gives each user one item. ``cleaning`` describes
+    the whole table, before any draw of users. Users ``in_random_order`` were generated
     independently, and need no shuffling.
     """
 
@@ -34,7 +34,6 @@ class Dataset:
     cleaning: Cleaning = field(default_factory=Cleaning)
     node_groups: Groups | None = None
     round_groups: Groups | None = None
-    account: str = ""
     in_random_order: bool = False
 
 
@@ -86,7 +85,6 @@ def _builtin(name: str, options: Options, rng: np.random.Generator) -> Dataset:
         users,
         single_item=name == "names",
         cleaning=Cleaning(rows=len(users.item)),
-        account=f"the built-in {name}",
         in_random_order=name != "names",
     )
     if options.domain in (None, name):
@@ -137,7 +135,6 @@ def _from_table(
         cleaning,
         table.node_groups,
         table.round_groups,
-        table.account,
     )
 
 

@@ -40,8 +40,9 @@ class DeployedSite(Site):
     def release(self, hello: Hello, terms: RoundTerms, domain: Domain) -> Users:
         self.policy.check(terms)
         users = self.source.users(self.context, hello.table, domain)
-        self.ledger.charge(self._entry(terms, hello.table), self.policy.limits)
-        coin = self.ledger.key("pilot", terms.query, str(self._label(terms.query)), hello.table)
+        entry = self._entry(terms, hello.table)
+        self.ledger.charge(entry, self.policy.limits)
+        coin = self.ledger.key("pilot", entry.query, str(entry.label), entry.source)
         return users_in(terms.part, users, coin)
 
     def _entry(self, terms: RoundTerms, table: str) -> Entry:
