@@ -13,6 +13,7 @@ from fedfreq.errors import InputError
 MAX_CELLS = 10_000_000
 MAX_CAP = 4096
 MAX_NODES = 1_000_000
+MAX_ROUNDS = 10_000
 
 
 def _option(
@@ -95,7 +96,7 @@ class Options:
     neighbours: int | None = _option(int, None, "Privacy", "Peers a node masks with.", low=2)
 
     nodes: int | None = _option(int, None, "Rounds", "Number of nodes.", high=MAX_NODES)
-    rounds: int | None = _option(int, None, "Rounds", "Number of cohorts.", high=10_000)
+    rounds: int | None = _option(int, None, "Rounds", "Number of cohorts.", high=MAX_ROUNDS)
     cohort_size: int | None = _option(int, None, "Rounds", "Most nodes in a round.")
     node_users: int | None = _option(
         int, None, "Rounds", "Public bound on a node's users; it narrows the cells.", high=10**9

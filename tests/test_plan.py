@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fedfreq.errors import InputError
-from fedfreq_simulations import plan, shortcut
+from fedfreq_simulations import plan, run, shortcut
 from fedfreq_simulations.cli import app
 
 LAW = {"users": 20_000, "domain_size": 3000, "nodes": 60}
@@ -105,3 +105,9 @@ def test_the_printed_command_runs(tmp_path, monkeypatch):
 def test_bad_input(given, message):
     with pytest.raises(InputError, match=message):
         plan(**given)
+
+
+def test_planned_cells_leave_room_for_central_noise():
+    found = plan("names", users=900, nodes=3, epsilon=0.05)
+    (central,) = [choice for choice in found.choices if choice.trust == "central"]
+    assert run("names", **central.options).info["upload_bytes_per_node"] == central.upload_bytes

@@ -11,12 +11,11 @@ from fedfreq.data.datasets import Dataset
 from fedfreq.data.sampling import deal
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
-from fedfreq.options import MAX_NODES
+from fedfreq.options import MAX_NODES, MAX_ROUNDS
 from fedfreq.users import Users
 
 DEFAULT_NODES = 100
 ROUND_NODES = 3
-MAX_ROUNDS = 10_000
 MAX_ENTRIES = 100_000_000
 _SPELL_OUT = 1 << 21  # Up to this many counted users, one entry each is the faster form.
 

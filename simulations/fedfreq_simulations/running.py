@@ -14,11 +14,11 @@ from fedfreq.protocols.registry import estimator_named, protocol_named
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 from fedfreq_simulations.grids.actors import RayGrid, ray_session
+from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_strategies import account, simulated
 from fedfreq_strategies.strategy import Progress
 
-_APP = "fedfreq.client_app:app"
 _RAY_REPAYS = 2000  # masked nodes; fewer are done in-process before Ray has started
 
 
@@ -65,7 +65,7 @@ def _engine(world: World) -> str:
 def _grid(engine: str, world: World) -> Iterator[Grid]:
     options, nodes = world.options, world.population.nodes
     if engine == "local":
-        yield LocalGrid(_APP, nodes, world)
+        yield LocalGrid(APP, nodes, world)
         return
-    with ray_session(options.ray_address), RayGrid(_APP, nodes, world, options.workers) as grid:
+    with ray_session(options.ray_address), RayGrid(APP, nodes, world, options.workers) as grid:
         yield grid

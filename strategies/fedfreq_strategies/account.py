@@ -16,7 +16,7 @@ from fedfreq.results.result import Result, versions
 from fedfreq.summation import BREACH
 from fedfreq.terms import Hello, Welcome, field_values
 
-from .query import Query, Round
+from .query import Query, Round, nodes_in
 
 
 def read(query: Query, estimator: str | None = None, cohort: int | None = None) -> Result:
@@ -33,12 +33,13 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
     estimate = reader(sums, query.domain)
     epsilon, delta = query.spent()
     forgone = _forgone(query, epsilon)
-    nodes = len(np.unique(np.concatenate([past.counted for past in summed])))
+    nodes = len(nodes_in(summed))
     # A node that gave only its pilot's tenth of the users does not pass for counted.
     whole = [past for past in summed if past.terms.part != "pilot"]
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
+    hello = Hello.opening(query.id, query.options, query.domain)
     upload = sum(past.upload for past in summed) / nodes + Welcome.SIZE
-    download = sum(past.download for past in summed) / nodes + len(hello_for(query).as_bytes)
+    download = sum(past.download for past in summed) / nodes + len(hello.as_bytes)
     info: dict[str, Any] = {
         "format": FORMAT,
         "status": "partial" if len(summed) < len(rounds) else "finished",
@@ -51,7 +52,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "trust": _trust(query),
         "users": round(estimate.users),
         "nodes": asked,
-        "nodes_counted": len(np.unique(np.concatenate([past.counted for past in whole]))),
+        "nodes_counted": len(nodes_in(whole)),
         "rounds": query.setting.cohorts,
         "pilot": PILOT in query.cohorts,
         "items": len(query.domain),
@@ -73,10 +74,6 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "versions": versions(),
     }
     return Result(query.domain, estimate, info)
-
-
-def hello_for(query: Query) -> Hello:
-    return Hello.opening(query.id, query.options, query.domain)
 
 
 def _failures(rounds: Sequence[Round]) -> list[str]:

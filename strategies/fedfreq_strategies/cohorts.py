@@ -49,6 +49,11 @@ def threat_model(size: int, options: Options, local: bool) -> Cohort:
     return Cohort.unmasked(size, dropouts)
 
 
+def most_excess(cohort: Cohort, central: bool) -> float:
+    """The most noise that a sum holds, over the accounted amount."""
+    return 1.0 if central else cohort.size / cohort.honest
+
+
 def layout_for(protocol: Protocol, bound: int | None, excess: float) -> Layout:
     """The fewest bits that hold ``bound`` users under ``excess`` times the accounted noise."""
     count_tail, cell_tail = _tails(protocol, excess)

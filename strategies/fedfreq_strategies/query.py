@@ -1,7 +1,7 @@
 """The server's side of one query, without transport: what to ask next, and what came back."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -67,13 +67,18 @@ class Round:
         if terms.central and (variance := terms.protocol.noise()) is not None:
             total = total + skellam(variance, generator(terms.seed, "central", terms.index))
         try:
-            excess = _most_excess(terms.cohort, terms.central)
+            excess = cohorts.most_excess(terms.cohort, terms.central)
             total = cohorts.unwrapped(total, terms.protocol, terms.layout, excess)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
         return replace(
             self, asked=True, total=total, counted=counted, upload=upload, download=download
         )
+
+
+def nodes_in(rounds: Iterable[Round]) -> Ints:
+    """The labels of the nodes that any of the rounds counted, each once and in order."""
+    return np.unique(np.concatenate([_empty(), *(past.counted for past in rounds)]))
 
 
 @dataclass(eq=False)
@@ -134,7 +139,9 @@ class Query:
             self.domain,
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
             salt=int(generator(seed, "salt").integers(2**63)),
-            noise_excess=_most_excess(self._threat_model(len(self.cohorts[0])), self.central),
+            noise_excess=cohorts.most_excess(
+                self._threat_model(len(self.cohorts[0])), self.central
+            ),
             single_item=bool(self.about.get("single_item")),
         )
 
@@ -148,7 +155,9 @@ class Query:
         terms = RoundTerms(
             query=self.id,
             cohort=cohort,
-            layout=cohorts.layout_for(ask.protocol, bound, _most_excess(cohort, self.central)),
+            layout=cohorts.layout_for(
+                ask.protocol, bound, cohorts.most_excess(cohort, self.central)
+            ),
             secure=options.aggregation == "secure",
             index=len(self.rounds),
             name=options.protocol,
@@ -175,8 +184,3 @@ class Query:
 
     def _threat_model(self, size: int) -> Cohort:
         return cohorts.threat_model(size, self.options, self.protocol.local)
-
-
-def _most_excess(cohort: Cohort, central: bool) -> float:
-    """The most noise that a sum holds, over the accounted amount."""
-    return 1.0 if central else cohort.size / cohort.honest

@@ -16,9 +16,10 @@ from fedfreq.options import Options
 from fedfreq.results.evaluation import Truth, errors
 from fedfreq.results.folder import SAVED_QUERY, WORLD, write_json
 from fedfreq.results.result import Result
+from fedfreq.terms import PARTS
 from fedfreq.users import Users
 
-from .query import Query, Round
+from .query import Query, Round, nodes_in
 from .saved import check_same_options, load_query
 from .strategy import FedFreq, Progress
 
@@ -81,10 +82,7 @@ def collect(
 
 def counted_users(world: World, rounds: Sequence[Round]) -> list[Users]:
     """Everyone in the sums of ``rounds``, each once."""
-    nodes = {
-        part: np.unique(np.concatenate([[], *(r.counted for r in rounds if r.terms.part == part)]))
-        for part in ("all", "pilot", "rest")
-    }
+    nodes = {part: nodes_in(past for past in rounds if past.terms.part == part) for part in PARTS}
     both = np.intersect1d(nodes["pilot"], nodes["rest"])
     nodes = {part: np.setdiff1d(labels, both) for part, labels in nodes.items()}
     nodes["all"] = np.union1d(nodes["all"], both)
@@ -92,7 +90,7 @@ def counted_users(world: World, rounds: Sequence[Round]) -> list[Users]:
         users
         for part, labels in nodes.items()
         if len(labels)
-        for users in world.asked(part, labels.astype(np.int64))
+        for users in world.asked(part, labels)
     ]
 
 

@@ -9,6 +9,7 @@ from flwr.common.constant import ErrorCode
 
 from fedfreq.node.simulated import Fleet, HostedContext
 
+APP = "fedfreq.client_app:app"
 FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
-from fedfreq.options import Options
+from fedfreq.options import MAX_ROUNDS, Options
 from fedfreq.protocols.base import Protocol, Setting
 from fedfreq.protocols.local import privkv
 from fedfreq.protocols.local.pckv import PCKV, VARIANTS
@@ -22,7 +22,6 @@ from fedfreq.summation import traffic
 from fedfreq.terms import Welcome
 from fedfreq_strategies import cohorts
 
-MAX_ROUNDS = 10_000
 _SMALLEST_COHORT = 3
 _NARROWEST = 16
 _WORTH = 0.95  # further rounds must cut the error to this share of what it was
@@ -69,13 +68,13 @@ class Job:
     def setting(self, rounds: int, **changes: Any) -> Setting:
         options = replace(self.options, rounds=rounds, **changes)
         cohort = cohorts.threat_model(math.ceil(self.nodes / rounds), options, local=False)
-        excess = 1.0 if options.noise == "central" else cohort.size / cohort.honest
+        excess = cohorts.most_excess(cohort, options.noise == "central")
         return Setting(options, self.domain, rounds, 0, excess, self.single_item)
 
     def upload(self, protocol: Protocol, options: Options) -> int:
         size, users = math.ceil(self.nodes / (options.rounds or 1)), options.node_users or 1
         cohort = cohorts.threat_model(size, options, protocol.local)
-        excess = 0.0 if options.noise == "central" else cohort.size / cohort.honest
+        excess = cohorts.most_excess(cohort, options.noise == "central")
         layout = cohorts.layout_for(protocol, users * size, excess)
         return traffic(cohort, layout, options.aggregation == "secure", users).upload + Welcome.SIZE
 

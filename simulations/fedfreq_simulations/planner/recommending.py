@@ -11,9 +11,9 @@ import numpy as np
 from fedfreq.data import builtin
 from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.errors import InputError
-from fedfreq.options import MAX_CAP, MAX_NODES, Options, flag
+from fedfreq.options import MAX_CAP, MAX_NODES, MAX_ROUNDS, Options, flag
 from fedfreq_simulations.planner import crowds
-from fedfreq_simulations.planner.choices import MAX_ROUNDS, Choice, Job, best_local, best_sketch
+from fedfreq_simulations.planner.choices import Choice, Job, best_local, best_sketch
 from fedfreq_simulations.planner.options import READING, SETTINGS
 
 _TRUST = {

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow
 
 from fedfreq.errors import FedfreqError
@@ -17,12 +16,13 @@ from fedfreq.results.evaluation import Truth, error_profile
 from fedfreq.results.result import Result, versions
 from fedfreq.summation import traffic
 from fedfreq_simulations import shortcut
+from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_simulations.studies.columns import COLUMNS, OPTIONS, RESOLVED
 from fedfreq_simulations.studies.points import Point
 from fedfreq_simulations.studies.study import Study
 from fedfreq_strategies import simulated
-from fedfreq_strategies.query import Query
+from fedfreq_strategies.query import Query, nodes_in
 
 FILE_SETTINGS = ("data", "domain")
 Row = dict[str, Any]
@@ -139,7 +139,7 @@ def _oracle_width(world: World, sizing: str, target_error: float) -> int:
 
 
 def _masked(world: World) -> Query:
-    grid = LocalGrid("fedfreq.client_app:app", world.population.nodes, world)
+    grid = LocalGrid(APP, world.population.nodes, world)
     return simulated.collect(world, grid, None)
 
 
@@ -152,7 +152,7 @@ def _costs(world: World, query: Query) -> Row:
         each = traffic(past.terms.cohort, past.terms.layout, past.terms.secure)
         exchanges += each.key_exchanges * len(past.counted)
         mask_bytes += each.mask_bytes * len(past.counted)
-    nodes = max(len(np.unique(np.concatenate([past.counted for past in query.rounds]))), 1)
+    nodes = max(len(nodes_in(query.rounds)), 1)
     return {
         "users": world.dataset.users.total,
         "nodes": world.population.nodes,
