@@ -9,14 +9,14 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import ArrayLike
 
+from fedfreq.configs import HandshakeRequest
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.messages import QUERY, REFUSED, VECTOR_SUM, unwrap, wrap
 from fedfreq.node.deployed import DeployedSite
+from fedfreq.node.hosting import HostedContext, in_flower_simulation
 from fedfreq.node.responder import State, answer_query, answer_vector_sum
-from fedfreq.node.simulated import Fate, HostedContext, SimulatedSite, World, in_flower_simulation
 from fedfreq.node.site import Site
 from fedfreq.node.sources import Rows, Source
-from fedfreq.terms import Hello
 
 Vector = Callable[[Context], ArrayLike]
 
@@ -86,12 +86,20 @@ def _site(context: Context, source: Source, request: Mapping[str, bytes], state:
         return context.site
     if not (isinstance(context, HostedContext) or in_flower_simulation(context)):
         return DeployedSite(context, source)
+    from fedfreq.simulation.model import DropoutSchedule, SimulatedSite, Simulation
+
     node = int(context.node_config["partition-id"])
-    opening = request.get("hello") or state.get("hello")
-    if opening and source.rows is None and (text := Hello.from_bytes(opening).simulation):
-        return World.described(text).fleet().site(node)
+    opening = request.get("handshake") or state.get("handshake")
+    if (
+        opening
+        and source.rows is None
+        and (text := HandshakeRequest.from_bytes(opening).simulation)
+    ):
+        return Simulation.described(text).shard().site(node)
     return SimulatedSite(
-        node, Fate("app"), lambda hello, domain: source.users(context, hello.table, domain)
+        node,
+        DropoutSchedule("app"),
+        lambda handshake, domain: source.users(context, handshake.table, domain),
     )
 
 

@@ -1,7 +1,7 @@
 """How fedfreq's bytes sit in Flower messages.
 
-A request holds named byte strings: ``hello``; or ``body``, with ``terms`` at a sum's first stage
-and ``domain`` if the node lacks it. A reply holds ``body``, or is an error.
+A request holds named byte strings: ``handshake``; or ``body``, with ``config`` at a sum's first
+stage and ``domain`` if the node lacks it. A reply holds ``body``, or is an error.
 """
 
 from collections.abc import Mapping

@@ -11,7 +11,7 @@ from typing import Any, Self
 from fedfreq.errors import InputError
 
 MAX_CELLS = 10_000_000
-MAX_CAP = 4096
+MAX_BOUND = 4096
 MAX_NODES = 1_000_000
 MAX_ROUNDS = 10_000
 
@@ -52,7 +52,7 @@ class Options:
     )
     estimator: str = _option(str, "bayes", "Protocol", "bayes, median, mle, em or module:Class.")
     max_items: int | None = _option(
-        int, None, "Protocol", "Most items that one user contributes.", high=MAX_CAP
+        int, None, "Protocol", "Most items that one user contributes.", high=MAX_BOUND
     )
     rows: int | None = _option(int, None, "Protocol", "Rows of the sketch.", high=64)
     width: int | None = _option(int, None, "Protocol", "Cells in a row.", low=2, high=MAX_CELLS)

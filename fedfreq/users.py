@@ -72,17 +72,17 @@ class Users:
         pairs = np.repeat(self.start[index] - start[:-1], sizes) + np.arange(start[-1])
         return self._select(index, start, pairs)
 
-    def capped(self, cap: int, rng: np.random.Generator) -> Self:
-        """Keep at most ``cap`` pairs of each user, drawn uniformly without replacement."""
-        if self.sizes.max(initial=0) <= cap:
+    def capped(self, bound: int, rng: np.random.Generator) -> Self:
+        """Keep at most ``bound`` pairs of each user, drawn uniformly without replacement."""
+        if self.sizes.max(initial=0) <= bound:
             return self
-        over = np.flatnonzero(self.sizes[self.owner] > cap)
+        over = np.flatnonzero(self.sizes[self.owner] > bound)
         owner = self.owner[over]
         order = np.argsort(owner << 32 | rng.integers(1 << 32, size=len(over)))
         keep = np.ones(len(self.item), bool)
         # Sorting shuffles within each user, so slot j of a user now holds a random pair of theirs.
-        keep[over[order[over - self.start[owner] >= cap]]] = False
-        return self._select(slice(None), _offsets(np.minimum(self.sizes, cap)), keep)
+        keep[over[order[over - self.start[owner] >= bound]]] = False
+        return self._select(slice(None), _offsets(np.minimum(self.sizes, bound)), keep)
 
     def batches(self) -> Iterator[Self]:
         """Yield every user once, without counts, in batches of bounded size."""

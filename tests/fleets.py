@@ -49,12 +49,12 @@ def entries(folder, node=0):
 
 
 def stage_counter():
-    """A function that numbers each node's requests within a round, from 0; Hello is -1."""
+    """A function that numbers each node's requests within a round, from 0; a handshake is -1."""
     stages = {}
 
     def stage(node, request):
         parts = unwrap(request)
-        stages[node] = -1 if "hello" in parts else 0 if "terms" in parts else stages[node] + 1
+        stages[node] = -1 if "handshake" in parts else 0 if "config" in parts else stages[node] + 1
         return stages[node]
 
     return stage

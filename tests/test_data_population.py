@@ -5,14 +5,14 @@ import pytest
 from scipy import stats
 
 from fedfreq.data import builtin
-from fedfreq.data.datasets import load_dataset
 from fedfreq.data.domains import read_domain
-from fedfreq.data.population import Population
-from fedfreq.data.sampling import draw
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.randomness import generator
-from fedfreq.results.evaluation import Truth
+from fedfreq.simulation.datasets import load_dataset
+from fedfreq.simulation.evaluation import Truth
+from fedfreq.simulation.population import Population
+from fedfreq.simulation.sampling import draw
 
 RATINGS = {"user": [1, 1, 1, 2, 3], "item": list("cbaab"), "value": [0, 10, 5, 10, None]}
 
@@ -25,8 +25,8 @@ def split(data, seed=0, **options):
     return Population.split(load(data, **options), options.get("nodes"), generator(seed))
 
 
-def truth_at(population, nodes, cap=None):
-    return Truth.of([population.users_of(nodes)], len(population.domain), cap)
+def truth_at(population, nodes, bound=None):
+    return Truth.of([population.users_of(nodes)], len(population.domain), bound)
 
 
 def everyone(population):
@@ -76,8 +76,8 @@ def test_draws_are_without_replacement(scale):
     draws = np.array([draw(count, 6, rng) for _ in range(2000)])
     assert (draws.sum(axis=1) == 6).all()
     assert (draws <= count).all()
-    law = stats.hypergeom(12, 3, 6) if scale == 1 else stats.binom(6, 0.25)
-    expected = np.append(law.pmf([0, 1, 2]), law.sf(2)) * 2000
+    distribution = stats.hypergeom(12, 3, 6) if scale == 1 else stats.binom(6, 0.25)
+    expected = np.append(distribution.pmf([0, 1, 2]), distribution.sf(2)) * 2000
     assert stats.chisquare(np.bincount(draws[:, 0].clip(max=3)), expected).pvalue > 0.001
 
 

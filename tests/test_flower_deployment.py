@@ -66,8 +66,8 @@ def assert_good_counts(out, diagnoses, nodes):
     assert np.sqrt(np.mean((table["count"] - true) ** 2)) < 60
 
     query = load_query(out)
-    sketch, total = query.rounds[-1].terms.protocol, query.rounds[-1].total
-    assert sketch.direct
+    sketch, total = query.rounds[-1].config.protocol, query.rounds[-1].total
+    assert sketch.dense
     noise = sketch.table(total)[0, true[list(query.domain.items)].to_numpy() == 0]
     # Of four nodes one may collude and one drop out, so each adds half of the accounted variance.
     # With 700 cells, a miss of 30% is over five standard errors.

@@ -243,7 +243,7 @@ def test_the_adaptive_form_stops_once_the_means_settle(users):
 def test_privkvm_goes_pass_by_pass_past_failed_rounds(users):
     sums = ask(PrivKVM, users, domain_of(4), cohorts=2, fails={1, 2, 3}, epsilon=4)
     assert [(s.protocol.index, s.cohort) for s in sums] == [divmod(i, 2) for i in range(6)]
-    assert sums[4].protocol.fake_means == sums[2].protocol.fake_means
+    assert sums[4].protocol.dummy_means == sums[2].protocol.dummy_means
     assert read(sums).users == len(users)
     assert read(sums).frequency == pytest.approx(FREQUENCY, abs=0.02)
     assert len(ask(PrivKVM, users, domain_of(4), cohorts=2, fails={0, 1})) == 2
@@ -252,12 +252,12 @@ def test_privkvm_goes_pass_by_pass_past_failed_rounds(users):
 
 
 @pytest.mark.parametrize(
-    ("keys", "cap", "variant"), [(5, 1, "response"), (500, 1, "unary"), (100, 64, "response")]
+    ("keys", "bound", "variant"), [(5, 1, "response"), (500, 1, "unary"), (100, 64, "response")]
 )
-def test_pckv_takes_the_variant_of_lower_variance(keys, cap, variant):
-    setting = Setting(Options(max_items=cap), domain_of(keys))
+def test_pckv_takes_the_variant_of_lower_variance(keys, bound, variant):
+    setting = Setting(Options(max_items=bound), domain_of(keys))
     assert not PCKV.wants_pilot(setting)
-    assert PCKV.next_round(setting, []).protocol.facts() == {"variant": variant, "max_items": cap}
+    assert PCKV.next_round(setting, []).protocol.facts() == {"variant": variant, "max_items": bound}
 
 
 @pytest.mark.parametrize(

@@ -37,49 +37,53 @@ def truth_chance(epsilon):
 
 def privkv_law(protocol, pairs):
     p1, p2 = truth_chance(protocol.key_epsilon), truth_chance(protocol.value_epsilon)
-    law = np.zeros((3, KEYS))
+    distribution = np.zeros((3, KEYS))
     for key in range(KEYS):
         shown = p1 if key in pairs else 1 - p1
-        up = (1 + pairs.get(key, protocol.fakes[key])) / 2
+        up = (1 + pairs.get(key, protocol.dummy_values[key])) / 2
         plus = up * p2 + (1 - up) * (1 - p2)
-        law[:, key] = 1 - shown, shown * plus, shown * (1 - plus)
-    return (law if protocol.value_epsilon else np.array([law[0], law[1] + law[2]])).ravel() / KEYS
+        distribution[:, key] = 1 - shown, shown * plus, shown * (1 - plus)
+    return (
+        distribution
+        if protocol.value_epsilon
+        else np.array([distribution[0], distribution[1] + distribution[2]])
+    ).ravel() / KEYS
 
 
 def drawn(protocol, pairs):
     """The (key, sign, chance) of padding and sampling. Dummies come after the real keys."""
     for key, value in pairs.items():
         for sign in (1, -1):
-            yield key, sign, (1 + sign * value) / 2 / max(len(pairs), protocol.cap)
-    for dummy, sign in itertools.product(range(protocol.cap), (1, -1)):
-        yield KEYS + dummy, sign, max(1 - len(pairs) / protocol.cap, 0) / protocol.cap / 2
+            yield key, sign, (1 + sign * value) / 2 / max(len(pairs), protocol.bound)
+    for dummy, sign in itertools.product(range(protocol.bound), (1, -1)):
+        yield KEYS + dummy, sign, max(1 - len(pairs) / protocol.bound, 0) / protocol.bound / 2
 
 
 def response_law(protocol, pairs):
-    padded, x = KEYS + protocol.cap, protocol.cap * math.expm1(protocol.epsilon)
+    padded, x = KEYS + protocol.bound, protocol.bound * math.expm1(protocol.epsilon)
     a, p = (x + 2) / (x + 2 * padded), (x + 1) / (x + 2)
     if not protocol.values:
         a = (x + 1) / (x + padded)
-    law = np.zeros((2, padded))
+    distribution = np.zeros((2, padded))
     for key, sign, chance in drawn(protocol, pairs):
         outputs = np.full((2, padded), (1 - a) / (padded - 1) / 2)
         outputs[:, key] = [a * p, a * (1 - p)][::sign]
-        law += chance * outputs
-    real = law[:, :KEYS].ravel() if protocol.values else law[:, :KEYS].sum(axis=0)
-    return np.append(real, law[:, KEYS:].sum())
+        distribution += chance * outputs
+    real = distribution[:, :KEYS].ravel() if protocol.values else distribution[:, :KEYS].sum(axis=0)
+    return np.append(real, distribution[:, KEYS:].sum())
 
 
 def unary_law(protocol, pairs):
     """Over whole reports, each slot being nothing, +1 or (with values) -1."""
     p = truth_chance(protocol.epsilon)
     b = 2 / (math.exp(protocol.epsilon) + 3) if protocol.values else 1 - p
-    law = 0
+    distribution = 0
     for key, sign, chance in drawn(protocol, pairs):
         own = [0.5, *[p / 2, (1 - p) / 2][::sign]] if protocol.values else [0.5, 0.5]
         other = [1 - b, b / 2, b / 2] if protocol.values else [1 - b, b]
         slots = [own if slot == key else other for slot in range(KEYS)]
-        law = law + chance * np.einsum("i,j,k->ijk", *slots).ravel()
-    return law
+        distribution = distribution + chance * np.einsum("i,j,k->ijk", *slots).ravel()
+    return distribution
 
 
 def sizes_law(protocol, pairs):
@@ -88,17 +92,17 @@ def sizes_law(protocol, pairs):
     return odds / odds.sum()
 
 
-def law(protocol, pairs):
+def distribution(protocol, pairs):
     if isinstance(protocol, PrivKV):
         return privkv_law(protocol, pairs)
-    laws = {"response": response_law, "unary": unary_law, "sizes": sizes_law}
-    return laws[protocol.variant](protocol, pairs)
+    distributions = {"response": response_law, "unary": unary_law, "sizes": sizes_law}
+    return distributions[protocol.variant](protocol, pairs)
 
 
 def largest_loss(protocol):
-    laws = np.array([law(protocol, pairs) for pairs in EVERYONE])
-    assert laws.sum(axis=1) == pytest.approx(1)
-    return np.log(laws.max(axis=0) / laws.min(axis=0)).max()
+    distributions = np.array([distribution(protocol, pairs) for pairs in EVERYONE])
+    assert distributions.sum(axis=1) == pytest.approx(1)
+    return np.log(distributions.max(axis=0) / distributions.min(axis=0)).max()
 
 
 def spent(protocol):
@@ -140,7 +144,7 @@ def test_tight_budgets_spend_exactly_epsilon(cls, options, domain, epsilon):
     protocol = first_round(cls, domain, epsilon=epsilon, **options)
     assert spent(protocol) == epsilon
     loss = largest_loss(protocol)
-    if options.get("variant") == "unary" and not domain.has_values and protocol.cap > 1:
+    if options.get("variant") == "unary" and not domain.has_values and protocol.bound > 1:
         assert loss < epsilon  # the worst case takes twice the cap in keys
     else:
         assert loss == pytest.approx(epsilon, rel=1e-8)
@@ -154,14 +158,14 @@ def test_the_papers_budget_reports_what_it_spends(nominal, true):
 
 
 @given(st.floats(0, 8), st.floats(0, 8), st.tuples(*[st.floats(-1, 1)] * KEYS))
-def test_cost_is_the_true_loss_for_any_fields(key_epsilon, value_epsilon, fakes):
-    protocol = PrivKVM(KEYS, key_epsilon, value_epsilon, fake_means=fakes)
+def test_cost_is_the_true_loss_for_any_fields(key_epsilon, value_epsilon, dummy_values):
+    protocol = PrivKVM(KEYS, key_epsilon, value_epsilon, dummy_means=dummy_values)
     assert spent(protocol) == pytest.approx(largest_loss(protocol), abs=1e-9)
 
 
 def test_fakes_away_from_zero_cost_more():
     tight = first_round(PrivKV, epsilon=1)
-    skewed = PrivKVM(KEYS, tight.key_epsilon, tight.value_epsilon, fake_means=(0, -1, 0))
+    skewed = PrivKVM(KEYS, tight.key_epsilon, tight.value_epsilon, dummy_means=(0, -1, 0))
     assert spent(skewed) == pytest.approx(tight.key_epsilon + 1)
 
 
@@ -189,9 +193,13 @@ def test_privkvm_keeps_all_its_passes_within_epsilon(variant, budget, passes, ep
     [
         PrivKV(KEYS, 0.62, 1.0),
         PrivKV(KEYS, 1.0, 0.0),
-        PrivKVM(KEYS, 0.0, 2.0, fake_means=(0.8, -1.0, 0.3)),
+        PrivKVM(KEYS, 0.0, 2.0, dummy_means=(0.8, -1.0, 0.3)),
         PCKV(KEYS, 1.0, "sizes"),
-        *[PCKV(KEYS, 1.5, "response", cap, values) for cap in (1, 2) for values in (True, False)],
+        *[
+            PCKV(KEYS, 1.5, "response", bound, values)
+            for bound in (1, 2)
+            for values in (True, False)
+        ],
     ],
     ids=repr,
 )
@@ -199,7 +207,7 @@ def test_one_hot_samplers_follow_their_laws(protocol, pairs):
     total = protocol.encode(copies(pairs, 100_000), DOMAIN, generator(1, repr(protocol)))
     assert protocol.one_hot
     assert (len(total), total[0], total[1:].sum()) == (protocol.length, 100_000, 100_000)
-    assert_follows(total[1:], law(protocol, pairs))
+    assert_follows(total[1:], distribution(protocol, pairs))
 
 
 @pytest.mark.parametrize("values", [True, False])
@@ -212,14 +220,14 @@ def test_unary_reports_follow_their_joint_law(pairs, values):
     assert blocks.sum(axis=1).max() == 1
     slots = np.arange(1, states) @ blocks
     seen = np.bincount(np.ravel_multi_index(slots.T, [states] * KEYS), minlength=states**KEYS)
-    assert_follows(seen, law(protocol, pairs))
+    assert_follows(seen, distribution(protocol, pairs))
 
 
 def test_a_unary_sum_is_distributed_as_the_sum_of_its_reports():
     protocol, rng, pairs = PCKV(KEYS, 1.5, "unary", 2), generator(3), {0: 0.5}
     users = copies(pairs, 2)
     sums = np.array([protocol.encode(users, DOMAIN, rng)[1:] for _ in range(8000)])
-    joint = law(protocol, pairs).reshape(3, 3, 3)
+    joint = distribution(protocol, pairs).reshape(3, 3, 3)
     for key, others in ((0, (1, 2)), (1, (0, 2))):
         none, plus, minus = joint.sum(axis=others)
         both = np.convolve(*[[none, plus, 0, minus]] * 2)  # of plus + 3 minus
@@ -234,15 +242,15 @@ def test_a_unary_sum_is_distributed_as_the_sum_of_its_reports():
         lambda: PrivKV(0, 1, 1),
         lambda: PrivKV(3, -1, 1),
         lambda: PrivKV(3, 1, math.nan),
-        lambda: PrivKVM(3, 1, 1, fake_means=(0, 0)),
-        lambda: PrivKVM(3, 1, 1, fake_means=(0, 0, 1.5)),
-        lambda: PrivKVM(3, 1, 1, fake_means=(0, 0, math.nan)),
+        lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0)),
+        lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0, 1.5)),
+        lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0, math.nan)),
         lambda: PCKV(3, math.nan),
         lambda: PCKV(3, -1),
         lambda: PCKV(3, 1, "other"),
-        lambda: PCKV(3, 1, cap=0),
-        lambda: PCKV(3, 1, cap=1.5),
-        lambda: PCKV(3, 1, cap=4),
+        lambda: PCKV(3, 1, bound=0),
+        lambda: PCKV(3, 1, bound=1.5),
+        lambda: PCKV(3, 1, bound=4),
     ],
 )
 def test_fields_that_would_falsify_the_cost_are_refused(build):

@@ -37,10 +37,10 @@ def rewriting(change):
 
     def tamper(node, request, answer):
         parts = unwrap(request)
-        if "terms" in parts:
-            terms = json.loads(parts["terms"])
+        if "config" in parts:
+            terms = json.loads(parts["config"])
             change(terms)
-            request.content = wrap(parts | {"terms": json.dumps(terms).encode()})
+            request.content = wrap(parts | {"config": json.dumps(terms).encode()})
         return [answer()]
 
     return tamper
@@ -112,7 +112,7 @@ def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
     ("change", "message"),
     [
         (lambda terms: terms["parameters"].update(table_variance=1.0), "over budget"),
-        (lambda terms: terms["parameters"].update(cap=20), "over budget"),
+        (lambda terms: terms["parameters"].update(bound=20), "over budget"),
         *(
             (
                 lambda terms, bad={f"{cells}_variance": v}: terms["parameters"].update(bad),
@@ -121,7 +121,7 @@ def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
             for cells in ("table", "users", "flags", "sizes")
             for v in (0, -1, 1e12)
         ),
-        (lambda terms: terms["parameters"].update(cap=2.5), "not a valid"),
+        (lambda terms: terms["parameters"].update(bound=2.5), "not a valid"),
         (lambda terms: terms["parameters"].update(users_variance=float("nan")), "not a valid"),
         (lambda terms: terms.update(name="os:system"), "allow-protocols"),
         (lambda terms: terms.update(part="some"), "not a valid"),
@@ -135,9 +135,9 @@ def test_a_node_prices_the_round_itself(tmp_path, change, message):
 
 def test_a_server_that_understates_its_query_is_stopped_at_the_limit(tmp_path):
     def tamper(node, request, answer):
-        if hello := unwrap(request).get("hello"):
+        if handshake := unwrap(request).get("handshake"):
             request.content = wrap(
-                {"hello": json.dumps(json.loads(hello) | {"epsilon": 0.1}).encode()}
+                {"handshake": json.dumps(json.loads(handshake) | {"epsilon": 0.1}).encode()}
             )
         return [answer()]
 
@@ -216,7 +216,7 @@ def test_replayed_messages_never_get_a_second_answer(tmp_path, options, restarte
     for request, _ in list(first.log):
         again = Message(request.content, request.metadata.dst_node_id, "query.fedfreq")
         (reply,) = grid.send_and_receive([again])
-        assert reply.has_error() != ("hello" in unwrap(request))
+        assert reply.has_error() != ("handshake" in unwrap(request))
     assert len(entries(tmp_path)) == 1
 
 

@@ -15,8 +15,8 @@ from fedfreq.privacy.noise import skellam
 from fedfreq.protocols.base import PILOT, RoundSum, Setting
 from fedfreq.protocols.sketch import pilot, planning, published
 from fedfreq.protocols.sketch.bayes import bayes
-from fedfreq.protocols.sketch.crowd import Crowd
 from fedfreq.protocols.sketch.forecast import Forecast, Schedule
+from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 ITEMS = 8000
@@ -58,8 +58,8 @@ def ask(setting, users, rng, past=(), stop=math.inf):
         span = (0, first) if step.cohort == PILOT else edges[step.cohort : step.cohort + 2]
         total = step.protocol.encode(users.between(*span), setting.domain, rng)
         if (variance := step.protocol.noise()) is not None:
-            total = total + skellam(variance * setting.noise_excess, rng)
-        past.append(RoundSum(step.protocol, step.cohort, total, setting.noise_excess))
+            total = total + skellam(variance * setting.variance_inflation, rng)
+        past.append(RoundSum(step.protocol, step.cohort, total, setting.variance_inflation))
     return past
 
 
@@ -105,7 +105,7 @@ def test_given_sizes_are_kept():
     sketch = planning.next_round(setting(width=100), []).protocol
     assert (sketch.rows, sketch.width) == (planning.DEFAULT_ROWS, 100)
     assert planning.next_round(setting(width=100, estimator="median"), []).protocol.rows == 5
-    assert planning.next_round(setting(items=300), []).protocol.direct
+    assert planning.next_round(setting(items=300), []).protocol.dense
     assert query(SHAPES["steep"], one_each(5000), rows=4)[0][-1].protocol.rows == 4
 
 
@@ -180,28 +180,28 @@ def test_nothing_is_promised_when_the_noise_hides_the_sizes():
 
 def test_the_default_size_is_nearly_as_good_as_one_cell_an_item():
     runs = [query(RANK**-1.3, one_each(10_000), seed) for seed in range(5)]
-    direct = [query(RANK**-1.3, one_each(10_000), seed, width=ITEMS)[1] for seed in range(5)]
-    assert np.mean([error for _, error in runs]) < 1.5 * np.mean(direct)
+    dense = [query(RANK**-1.3, one_each(10_000), seed, width=ITEMS)[1] for seed in range(5)]
+    assert np.mean([error for _, error in runs]) < 1.5 * np.mean(dense)
     assert max(cells(sums) for sums, _ in runs) <= ITEMS / 2
 
 
 def test_users_of_one_item_get_a_cap_of_one_and_their_pilot_counts():
     sums, _ = query(SHAPES["zipf"], one_each(10_000), single=False)
-    assert [s.protocol.cap for s in sums] == [1, 1]
+    assert [s.protocol.bound for s in sums] == [1, 1]
 
 
 @pytest.mark.parametrize(("items", "values"), [(300, False), (20, True)])
 def test_hospitals_need_no_options(items, values):
     sizes = 1 + np.random.default_rng(0).poisson(4, 100_000)
     sums, error = query(1 / RANK[:items], sizes, single=False, values=values)
-    assert 8 <= sums[-1].protocol.cap <= 20
+    assert 8 <= sums[-1].protocol.bound <= 20
     assert error < 0.002
 
 
 def test_the_cap_rises_with_the_budget():
     sizes = np.random.default_rng(0).geometric(0.2, 5000)
     low, high = (
-        query(1 / RANK[:300], sizes, single=False, epsilon=epsilon)[0][-1].protocol.cap
+        query(1 / RANK[:300], sizes, single=False, epsilon=epsilon)[0][-1].protocol.bound
         for epsilon in (0.3, 20)
     )
     assert low < high
@@ -218,7 +218,7 @@ def test_without_noise_any_target_is_met_on_a_small_domain():
 
 def test_the_width_keeps_the_clip_small():
     sums, _ = query(SHAPES["zipf"], np.full(3000, 30), single=False, max_items=30, target_error=0.2)
-    assert not sums[-1].protocol.direct
+    assert not sums[-1].protocol.dense
     assert 24 / (2 * sums[-1].protocol.width) < 0.02  # after repeats, a user holds about 25
 
 
@@ -243,7 +243,7 @@ def test_a_failed_pilot_leaves_a_cap_whose_loss_is_reported():
     rng, given = np.random.default_rng(0), setting(single=False)
     failed = RoundSum(planning.pilot_sketch(given), PILOT, np.zeros(0, np.int64))
     sums = ask(given, draw(SHAPES["flat"], np.full(3000, 16), rng), rng, [failed])
-    assert sums[1].protocol.cap == planning.FALLBACK_CAP
+    assert sums[1].protocol.bound == planning.FALLBACK_BOUND
     assert bayes(sums[1:], domain()).facts["pairs_left_out"] == pytest.approx(0.5, abs=0.1)
 
 
@@ -252,9 +252,9 @@ def test_a_failed_pilot_leaves_a_cap_whose_loss_is_reported():
 def test_the_forecast_agrees_with_the_decoder(shape, epsilon, rounds):
     share, options = SHAPES[shape] / SHAPES[shape].sum(), {"epsilon": epsilon, "width": 40}
     runs = [query(share, one_each(20_000), seed, cohorts=rounds, **options) for seed in range(3)]
-    crowd = Crowd.of(20_000, share, np.ones(ITEMS), np.ones(1), np.ones(1))
+    workload = Workload.of(20_000, share, np.ones(ITEMS), np.ones(1), np.ones(1))
     sketch = runs[0][0][0].protocol
-    predicted = Forecast(crowd, Schedule(rounds, 1.2), sketch).largest_error(sketch)
+    predicted = Forecast(workload, Schedule(rounds, 1.2), sketch).largest_error(sketch)
     assert 1 / 1.5 < np.median([error for _, error in runs]) / predicted < 1.5
 
 
@@ -271,9 +271,11 @@ def test_the_published_rules():
     assert published.worst_case_width(0.01, 1000) == 400
     assert published.worst_case_width(0.01, 50) == 100
     assert published.instance_width([0.5, 0.1, 0.05, 0.05, 0.0], 0.1) == 5
-    law = 0.2 * RANK**-1.3
-    assert published.fit_power_law([0, *law[:20][::-1]]) == pytest.approx((0.2, 1.3))
-    assert published.two_phase_width(law[:50], 0.001, ITEMS) == published.instance_width(law, 0.001)
+    distribution = 0.2 * RANK**-1.3
+    assert published.fit_power_law([0, *distribution[:20][::-1]]) == pytest.approx((0.2, 1.3))
+    assert published.two_phase_width(distribution[:50], 0.001, ITEMS) == published.instance_width(
+        distribution, 0.001
+    )
     assert published.two_phase_width([1, 0, 0], 0.001, ITEMS) == 2
     with pytest.raises(InputError, match="above 0"):
-        published.instance_width(law, 0)
+        published.instance_width(distribution, 0)

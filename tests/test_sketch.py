@@ -12,7 +12,7 @@ from fedfreq.domain import Domain
 from fedfreq.node.pilot import users_in
 from fedfreq.privacy.accounting import epsilon_spent
 from fedfreq.protocols.base import RoundSum
-from fedfreq.protocols.sketch import tallies
+from fedfreq.protocols.sketch import counters
 from fedfreq.protocols.sketch.median import median_counts
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.randomness import generator
@@ -48,12 +48,12 @@ def test_rows_signs_and_salts_are_independent():
 
 @given(
     items=st.sets(st.integers(0, 2999), max_size=300),
-    cap=st.integers(1, 40),
+    bound=st.integers(1, 40),
     width=st.integers(1, 30),
     flags=st.tuples(st.booleans(), st.booleans()),
 )
-def test_one_user_stays_within_the_accounted_moves(items, cap, width, flags):
-    sketch = Sketch(3000, 3, width, cap, values=flags[0], sizes=flags[1]).noised(
+def test_one_user_stays_within_the_accounted_moves(items, bound, width, flags):
+    sketch = Sketch(3000, 3, width, bound, values=flags[0], sizes=flags[1]).noised(
         1, 1e-6, "add-remove"
     )
     vector = sketch.encode(holding(list(items), outside=50), DOMAIN, generator(0))
@@ -67,10 +67,10 @@ def test_one_user_stays_within_the_accounted_moves(items, cap, width, flags):
 
 @given(
     items=st.lists(st.sets(st.integers(0, 2999), max_size=30), min_size=2, max_size=2),
-    cap=st.integers(1, 9),
+    bound=st.integers(1, 9),
 )
-def test_replacing_a_user_stays_within_the_accounted_moves(items, cap):
-    sketch = Sketch(3000, 3, 20, cap, values=True, sizes=True).noised(1, 1e-6, "replace")
+def test_replacing_a_user_stays_within_the_accounted_moves(items, bound):
+    sketch = Sketch(3000, 3, 20, bound, values=True, sizes=True).noised(1, 1e-6, "replace")
     one, other = (sketch.encode(holding(list(held)), DOMAIN, generator(0)) for held in items)
     moves = {moves.variance: moves for moves in sketch.moves("replace")}
     for variance in set(sketch.noise()):
@@ -86,7 +86,7 @@ def test_delta_also_pays_for_an_unlucky_graph():
 
 
 def test_a_user_whose_items_all_collide_moves_one_cell_by_one():
-    sketch = Sketch(3000, rows=1, width=10, cap=8)
+    sketch = Sketch(3000, rows=1, width=10, bound=8)
     (buckets,), (signs,) = sketch.places(DOMAIN)
     colliding = np.flatnonzero((buckets == 4) & (signs == 1))[:8]
     vector = sketch.encode(holding(colliding), DOMAIN, generator(0))
@@ -95,8 +95,8 @@ def test_a_user_whose_items_all_collide_moves_one_cell_by_one():
 
 def test_a_vector_is_the_sum_of_its_users_vectors():
     lists = [generator(n).choice(3000, n % 7, replace=False) for n in range(500)]
-    for cap, held in ((6, lists), (1, [items[:1] for items in lists])):
-        sketch = Sketch(3000, rows=3, width=5, cap=cap, sizes=True, values=True)
+    for bound, held in ((6, lists), (1, [items[:1] for items in lists])):
+        sketch = Sketch(3000, rows=3, width=5, bound=bound, sizes=True, values=True)
         each = [sketch.encode(holding(items), DOMAIN, generator(0)) for items in held]
         assert (sketch.encode(holding(*held), DOMAIN, generator(0)) == sum(each)).all()
 
@@ -108,7 +108,7 @@ def test_the_cap_keeps_each_item_equally_often():
 
 
 def test_values_round_without_bias():
-    sketch = Sketch(3000, 1, 6000, direct=True, values=True)
+    sketch = Sketch(3000, 1, 6000, dense=True, values=True)
     users = Users.one_item_each(np.full(40_000, 7), np.full(40_000, 0.3))
     up, down = sketch.table(sketch.encode(users, DOMAIN, generator(0)))[0, 14:16]
     assert up + down == 40_000
@@ -152,9 +152,9 @@ def test_the_three_published_estimators():
 def test_a_wrong_code_list_or_range_is_noticed():
     rows = {"item": ["a", "b", "c", "d"] * 5000, "value": [1, 50, 1, 1] * 5000}
     domain = Domain.of("abc", (0, 10))
-    sketch = Sketch(3, 1, 6, direct=True, values=True).noised(1, 1e-6, "add-remove")
+    sketch = Sketch(3, 1, 6, dense=True, values=True).noised(1, 1e-6, "add-remove")
     total = sketch.encode(to_users(read_table(rows), domain)[0], domain, generator(0))
-    found = tallies.Tallies.of([RoundSum(sketch, 0, total)])
+    found = counters.Counters.of([RoundSum(sketch, 0, total)])
     assert found.facts()["outside_share"] == found.facts()["clipped_share"] == 0.25
     assert [text.split(": ")[1] for text in found.warnings()] == [
         "check the list.",
@@ -162,11 +162,11 @@ def test_a_wrong_code_list_or_range_is_noticed():
     ]
 
 
-@pytest.mark.parametrize(("cap", "left_out"), [(2, 0.6), (5, 0), (6, 0)])
-def test_the_share_that_the_cap_left_out(cap, left_out):
-    sketch = Sketch(3000, 1, 3000, cap, direct=True, sizes=True)
+@pytest.mark.parametrize(("bound", "left_out"), [(2, 0.6), (5, 0), (6, 0)])
+def test_the_share_that_the_cap_left_out(bound, left_out):
+    sketch = Sketch(3000, 1, 3000, bound, dense=True, sizes=True)
     total = sketch.encode(holding(*[range(5)] * 10), DOMAIN, generator(0))
-    found = tallies.Tallies.of([RoundSum(sketch, 0, total)]).pairs_left_out()
+    found = counters.Counters.of([RoundSum(sketch, 0, total)]).pairs_left_out()
     assert found == pytest.approx(left_out, rel=0.1)
 
 

@@ -9,8 +9,8 @@ from fedfreq.errors import InputError
 from fedfreq.protocols.base import PILOT, RoundSum
 from fedfreq.protocols.sketch.bayes import bayes, decode
 from fedfreq.protocols.sketch.median import median
-from fedfreq.protocols.sketch.pooling import Parts, Reading
-from fedfreq.protocols.sketch.prior import Evidence, Prior
+from fedfreq.protocols.sketch.pooling import Measurements, Parts
+from fedfreq.protocols.sketch.prior import Observations, Prior
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.users import Users
 
@@ -43,9 +43,9 @@ def holding(rng, sizes, weights):
     return Users(np.arange(len(sizes), dtype=np.uint64), start, pairs % len(weights), 0 * sizes)
 
 
-def direct(domain, **fields):
+def dense(domain, **fields):
     slots = len(domain) * (1 + domain.has_values)
-    return Sketch(len(domain), 1, slots, direct=True, values=domain.has_values, **fields)
+    return Sketch(len(domain), 1, slots, dense=True, values=domain.has_values, **fields)
 
 
 def summed(rng, sketch, users, cohort=0, epsilon=math.inf, domain=DOMAIN):
@@ -77,14 +77,14 @@ def test_binned_posteriors_match_the_exact_sum(rng):
     total, gap = variance[:, None] + prior.variance, measured[:, None] - prior.centre
     weight = prior.weight * np.exp(-(gap**2) / (2 * total)) / np.sqrt(total)
     exact = np.average(prior.centre + gap * prior.variance / total, axis=1, weights=weight)
-    mean, _ = Evidence(measured, variance, prior).moments()
+    mean, _ = Observations(measured, variance, prior).moments()
     assert (np.abs(mean - exact) / np.sqrt(variance)).max() < 0.2
 
 
 def test_the_prior_is_learned_from_noisy_counts(rng):
     counts = np.repeat([0, 40], [4000, 1000])
     noisy = counts + rng.normal(0, 8, len(counts))
-    prior = Evidence(noisy, np.full(5000, 64.0), Prior.over_counts(8, 40_000)).learned(50).prior
+    prior = Observations(noisy, np.full(5000, 64.0), Prior.over_counts(8, 40_000)).learned(50).prior
     assert prior.weight[(prior.centre > 25) & (prior.centre < 55)].sum() == pytest.approx(0.2, 0.1)
 
 
@@ -93,7 +93,7 @@ def test_pooling_rounds_is_generalised_least_squares(rng):
     measured = rng.normal(100 * share, 5)
     split = scatter * (np.diag(share) - np.outer(share, share))
     weights = np.linalg.solve(split + np.diag(noise), share)
-    parts = Parts.of(share, scatter, Reading(1 / noise, measured / noise))
+    parts = Parts.of(share, scatter, Measurements(1 / noise, measured / noise))
     expected = weights @ measured / (weights @ share), 1 / (weights @ share)
     assert parts.whole().measurement() == pytest.approx(expected)
     own, _ = parts.given(parts.whole(), *expected, scatter)
@@ -125,7 +125,7 @@ def test_sound_on_any_shape(rng, shape, epsilon):
     assert coverage(estimate, true) >= 0.9
 
 
-@pytest.mark.parametrize("sketch", [direct(DOMAIN), Sketch(ITEMS, 7, 1200)])
+@pytest.mark.parametrize("sketch", [dense(DOMAIN), Sketch(ITEMS, 7, 1200)])
 def test_exact_without_noise_given_room(rng, sketch):
     users = draw(rng, 15_000)
     estimate = bayes([summed(rng, sketch, users)], DOMAIN)
@@ -156,7 +156,7 @@ def test_hundreds_of_millions_of_users(rng):
 def test_tiny_inputs_give_ordered_finite_answers(rng, users, items, epsilon):
     domain = Domain.of(range(items), (0, 1))
     batch = Users.one_item_each(np.zeros(users, np.int64), np.ones(users))
-    for sketch in (direct(domain), Sketch(items, 1, 2, 2, values=True, sizes=True)):
+    for sketch in (dense(domain), Sketch(items, 1, 2, 2, values=True, sizes=True)):
         sums = [
             summed(rng, replace(sketch, sign_salt=c), batch, c, epsilon, domain) for c in (0, 1)
         ]
@@ -212,10 +212,10 @@ def test_noise_in_many_small_cohorts_does_not_bias_the_counts(rng):
 @pytest.mark.parametrize("epsilon", [math.inf, 1])
 def test_a_pilot_counts_and_one_with_another_cap_is_extrapolated(rng, epsilon):
     first, rest = draw(rng, 20_000), draw(rng, 180_000)
-    main, true = summed(rng, direct(DOMAIN), rest, 0, epsilon), truth(first, rest)
+    main, true = summed(rng, dense(DOMAIN), rest, 0, epsilon), truth(first, rest)
     errors = []
-    for cap in (1, 2):
-        pilot = summed(rng, Sketch(ITEMS, 2, 1024, cap), first, PILOT, epsilon)
+    for bound in (1, 2):
+        pilot = summed(rng, Sketch(ITEMS, 2, 1024, bound), first, PILOT, epsilon)
         estimate = bayes([pilot, main], DOMAIN)
         assert estimate.users == pytest.approx(200_000, abs=150)
         assert coverage(estimate, true) >= 0.9
@@ -236,7 +236,7 @@ def test_users_outside_the_domain_stay_in_the_denominator(rng):
 def test_a_small_direct_table_sharpens_the_number_of_users(rng):
     domain, users = Domain.of(["yes", "no"]), draw(rng, 1000, np.array([0.7, 0.3]))
     true = truth(users, items=2)
-    runs = [[summed(rng, direct(domain), users, 0, 1, domain)] for _ in range(60)]
+    runs = [[summed(rng, dense(domain), users, 0, 1, domain)] for _ in range(60)]
     ours, theirs = ([read(sums, domain) for sums in runs] for read in (bayes, median))
     errors = [np.mean([largest(each, true) for each in side]) for side in (ours, theirs)]
     assert errors[0] < 0.7 * errors[1]
@@ -248,7 +248,7 @@ def test_means_borrow_from_other_items(rng, width):
     domain = Domain.of(range(2000), (-1, 1))
     item = draw(rng, 60_000, SHAPES["zipf"][:2000]).item
     value = np.clip(rng.normal(0.5, 0.1, 2000)[item] + rng.normal(0, 0.3, len(item)), -1, 1)
-    sketch = Sketch(2000, 7, width, values=True) if width else direct(domain)
+    sketch = Sketch(2000, 7, width, values=True) if width else dense(domain)
     sums = [summed(rng, sketch, Users.one_item_each(item, value), 0, 1, domain)]
     true = np.bincount(item, value)[:200] / np.bincount(item)[:200]
     estimate = bayes(sums, domain)
@@ -258,10 +258,10 @@ def test_means_borrow_from_other_items(rng, width):
     assert np.mean((estimate.mean_low[:200] <= true) & (true <= estimate.mean_high[:200])) >= 0.9
 
 
-@pytest.mark.parametrize("cap", [1, 4, 16])
-def test_the_cap_is_corrected_and_its_doubt_shown(rng, cap):
+@pytest.mark.parametrize("bound", [1, 4, 16])
+def test_the_cap_is_corrected_and_its_doubt_shown(rng, bound):
     users = holding(rng, rng.geometric(1 / 20, 5000), SHAPES["zipf"])
-    sums = [summed(rng, direct(DOMAIN, cap=cap, sizes=True), users)]
+    sums = [summed(rng, dense(DOMAIN, bound=bound, sizes=True), users)]
     estimate, true = bayes(sums, DOMAIN), truth(users)
     assert largest(estimate, true) < largest(median(sums, DOMAIN), true) / 3
     assert coverage(estimate, true) >= 0.9
@@ -270,13 +270,13 @@ def test_the_cap_is_corrected_and_its_doubt_shown(rng, cap):
 def test_a_cap_that_cuts_nobody_is_not_corrected(rng):
     item = (np.arange(5) + 5 * rng.integers(100, size=(1000, 1))).ravel()
     users = Users(np.arange(1000, dtype=np.uint64), 5 * np.arange(1001), item, np.zeros(1000, int))
-    estimate = bayes([summed(rng, direct(DOMAIN, cap=5, sizes=True), users)], DOMAIN)
+    estimate = bayes([summed(rng, dense(DOMAIN, bound=5, sizes=True), users)], DOMAIN)
     assert estimate.frequency == pytest.approx(truth(users), abs=1e-12)
 
 
 def test_sizes_hidden_by_noise_leave_the_intervals_open(rng):
     users = holding(rng, np.full(80, 300), SHAPES["zipf"])
-    estimate = bayes([summed(rng, direct(DOMAIN, cap=4, sizes=True), users, epsilon=1)], DOMAIN)
+    estimate = bayes([summed(rng, dense(DOMAIN, bound=4, sizes=True), users, epsilon=1)], DOMAIN)
     assert (estimate.high >= truth(users)).all()
 
 

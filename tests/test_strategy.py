@@ -12,11 +12,11 @@ from flwr.app import Error, Message, RecordDict
 from fedfreq import client_app
 from fedfreq.errors import InputError, RoundFailedError
 from fedfreq.messages import unwrap, wrap
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.privacy.ledger import spent
 from fedfreq.protocols.base import PILOT
 from fedfreq.randomness import generator
+from fedfreq.simulation.model import Simulation
 from fedfreq_simulations import run, shortcut
 from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_strategies import FedFreq, decode, simulated
@@ -26,38 +26,41 @@ SMALL = {"users": 3000, "rows": 3, "width": 200, "estimator": "median"}
 
 
 def collected(data="names", **options):
-    world = World(data, Options.of(options), "id")
-    grid = LocalGrid(client_app.app, world.population.nodes, world)
-    return world, simulated.collect(world, grid, None)
+    simulation = Simulation(data, Options.of(options), "id")
+    grid = LocalGrid(client_app.app, simulation.population.nodes, simulation)
+    return simulation, simulated.collect(simulation, grid, None)
 
 
-def noise_in(world, past):
-    users = world.population.users_of(past.counted)
+def noise_in(simulation, past):
+    users = simulation.population.users_of(past.counted)
     clean = sum(
-        past.terms.protocol.encode(b, world.dataset.domain, generator()) for b in users.batches()
+        past.config.protocol.encode(b, simulation.dataset.domain, generator())
+        for b in users.batches()
     )
     return past.total - clean
 
 
 @pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"noise": "central"}, {"nodes": 3}])
 def test_the_sum_holds_the_accounted_noise(options):
-    world, query = collected(**SMALL | {"width": 8000, "nodes": 30, "seed": 2} | options)
+    simulation, query = collected(**SMALL | {"width": 8000, "nodes": 30, "seed": 2} | options)
     (past,) = query.rounds
-    cohort, sketch = past.terms.cohort, past.terms.protocol
-    variance = sketch.table(noise_in(world, past)).var() / sketch.table_variance
+    cohort, sketch = past.config.cohort, past.config.protocol
+    variance = sketch.table(noise_in(simulation, past)).var() / sketch.table_variance
     if options.get("noise"):
         assert variance == pytest.approx(1, rel=0.04)
     else:
         assert variance == pytest.approx(len(past.counted) / cohort.honest, rel=0.04)
         assert cohort.honest == cohort.size - cohort.colluders - cohort.dropouts
         assert len(past.counted) - cohort.colluders >= cohort.honest
-    assert past.sum.noise_excess == pytest.approx(variance, rel=0.04)
+    assert past.sum.variance_inflation == pytest.approx(variance, rel=0.04)
     assert query.spent() == (sketch.cost(1e-6, "add-remove").epsilon, 1e-6)
 
 
 def test_the_tallies_are_noised_too():
-    world, query = collected(**SMALL, nodes=600, rounds=200, max_dropout=0, seed=1)
-    scaled = [noise_in(world, p) / np.sqrt(p.terms.protocol.noise() * 1.5) for p in query.rounds]
+    simulation, query = collected(**SMALL, nodes=600, rounds=200, max_dropout=0, seed=1)
+    scaled = [
+        noise_in(simulation, p) / np.sqrt(p.config.protocol.noise() * 1.5) for p in query.rounds
+    ]
     assert np.var(scaled, axis=0)[:3] == pytest.approx(1, abs=0.3)
 
 
@@ -68,8 +71,8 @@ def test_unseeded_runs_differ():
 
 
 def test_without_noise_the_sum_is_that_of_the_nodes_counted():
-    world, query = collected(**SMALL, nodes=120, rounds=2, dropout=0.08, epsilon="inf", seed=3)
-    assert all(not noise_in(world, past).any() for past in query.rounds)
+    simulation, query = collected(**SMALL, nodes=120, rounds=2, dropout=0.08, epsilon="inf", seed=3)
+    assert all(not noise_in(simulation, past).any() for past in query.rounds)
     counted = np.concatenate([past.counted for past in query.rounds])
     assert 100 < len(set(counted)) == len(counted) < 120
 
@@ -121,7 +124,7 @@ def test_a_faulty_node_is_a_dropout(tmp_path, fault, when):
 
 def test_a_node_that_answers_only_the_pilot_is_named_as_missing(tmp_path):
     def tamper(node, request, answer):
-        return [] if node == 2 and b'"rest"' in unwrap(request).get("terms", b"") else [answer()]
+        return [] if node == 2 and b'"rest"' in unwrap(request).get("config", b"") else [answer()]
 
     grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
     FedFreq(CODES, nodes=4, timeout=0.02).start(grid, tmp_path / "out")
@@ -162,11 +165,11 @@ def test_a_round_that_fails_after_nodes_answered_is_still_counted_as_spent(tmp_p
 
 def test_central_noise_also_hides_the_count_from_the_check_against_wrapping():
     past = simulated.plan(
-        World({"item": ["a"] * 9}, Options(nodes=3, noise="central"))
+        Simulation({"item": ["a"] * 9}, Options(nodes=3, noise="central"))
     ).next_round()
-    total = np.zeros(past.terms.layout.length, np.int64)
+    total = np.zeros(past.config.layout.length, np.int64)
     outcomes = []
-    for total[0] in range(2 ** (past.terms.layout.bits - 1)):
+    for total[0] in range(2 ** (past.config.layout.bits - 1)):
         outcomes.append(bool(past.summed(total, np.arange(3), 0, 0).failure))
     assert np.count_nonzero(np.diff(outcomes)) > 3
 
@@ -178,7 +181,10 @@ def test_what_a_simulation_releases_does_not_say_who_was_dealt_where(tmp_path):
     released = (tmp_path / "run.json").read_text() + (tmp_path / "rounds/query.json").read_text()
     assert hidden["key"] not in released
     assert hidden["data"] not in released
-    assert simulated.world_for(rows, Options(nodes=6, rounds=2), tmp_path).fate.key == hidden["key"]
+    assert (
+        simulated.simulation_for(rows, Options(nodes=6, rounds=2), tmp_path).dropouts.key
+        == hidden["key"]
+    )
     with pytest.raises(InputError, match="the data is not that of the saved run"):
         run({"item": ["b", "a"] * 50}, tmp_path, nodes=6, rounds=2, resume=True)
 
@@ -281,10 +287,10 @@ def test_sums_of_another_run_cannot_be_mixed_in(tmp_path):
 def test_a_node_on_other_parameters_is_left_out(tmp_path):
     def tamper(node, request, answer):
         parts = unwrap(request)
-        if node == 0 and "terms" in parts:
-            terms = json.loads(parts["terms"])
+        if node == 0 and "config" in parts:
+            terms = json.loads(parts["config"])
             terms["parameters"]["sign_salt"] += 1
-            request.content = wrap(parts | {"terms": json.dumps(terms).encode()})
+            request.content = wrap(parts | {"config": json.dumps(terms).encode()})
         return [answer()]
 
     grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
@@ -293,13 +299,13 @@ def test_a_node_on_other_parameters_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("nodes", [3, 400])
 def test_a_pilot_takes_its_own_users_so_epsilon_is_spent_once(nodes):
-    world = World("names", Options(users=20_000, nodes=nodes, epsilon=float("inf")), "id")
-    query = shortcut.collect(world)
+    simulation = Simulation("names", Options(users=20_000, nodes=nodes, epsilon=float("inf")), "id")
+    query = shortcut.collect(simulation)
     assert [past.cohort for past in query.rounds] == [PILOT, 0]
     pilot, rest = (int(past.total[0]) for past in query.rounds)
     assert pilot + rest == 20_000
     assert pilot == pytest.approx(2000, abs=250)
-    noised = shortcut.collect(replace(world, given=replace(world.given, epsilon=1)))
+    noised = shortcut.collect(replace(simulation, given=replace(simulation.given, epsilon=1)))
     assert 0.999 < noised.spent()[0] <= 1
 
 
@@ -318,10 +324,12 @@ def test_the_domain_is_sent_once(tmp_path):
 
 def test_memory_does_not_grow_with_nodes_times_cells():
     def peak(nodes):
-        world = World("names", Options(users=1000, nodes=nodes, rows=3, width=30_000), "id")
-        grid = LocalGrid(client_app.app, world.population.nodes, world)
+        simulation = Simulation(
+            "names", Options(users=1000, nodes=nodes, rows=3, width=30_000), "id"
+        )
+        grid = LocalGrid(client_app.app, simulation.population.nodes, simulation)
         tracemalloc.start()
-        simulated.collect(world, grid, None)
+        simulated.collect(simulation, grid, None)
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -12,8 +12,8 @@ import pytest
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate
-from fedfreq.results.evaluation import Truth, error_profile, errors
 from fedfreq.results.folder import locked
+from fedfreq.simulation.evaluation import Truth, error_profile, errors
 from fedfreq_simulations import run, sweep
 from fedfreq_simulations.grids.actors import ray_session
 from fedfreq_simulations.studies import engines, sweeping

@@ -17,7 +17,7 @@ from fedfreq.data.arrow import Column, blank, like, select, to_bools
 from fedfreq.data.cells import Cells
 from fedfreq.data.columns import Columns
 from fedfreq.data.files import plain_text
-from fedfreq.data.layout import Layout, find_layout, one_byte, requoted, split
+from fedfreq.data.layout import TextLayout, find_layout, one_byte, requoted, split
 from fedfreq.errors import InputError
 
 _HEAD_LINES = 100
@@ -75,7 +75,7 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
 class _Rows:
     """Sorts rows into data, blanks and ``wrong`` ones, which have too few or too many cells."""
 
-    def __init__(self, layout: Layout, found: dict[str, int], lenient: bool) -> None:
+    def __init__(self, layout: TextLayout, found: dict[str, int], lenient: bool) -> None:
         self.layout, self.found, self.lenient = layout, found, lenient
         # A node cannot learn a width from a header that is not there, nor from a user's row.
         self.open_ended = lenient and not layout.headed

@@ -14,7 +14,7 @@ _MAX_COLUMNS = 100_000
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     """The table starts after ``skip`` lines. With no header, its columns are named by number."""
 
     delimiter: str
@@ -23,7 +23,7 @@ class Layout:
     headed: bool
 
 
-def find_layout(lines: list[str], columns: Columns, *, lenient: bool) -> Layout:
+def find_layout(lines: list[str], columns: Columns, *, lenient: bool) -> TextLayout:
     """The layout of a file that starts with ``lines``."""
     given = "\t" if columns.delimiter in ("tab", r"\t") else columns.delimiter
     if given and re.search('["\r\n]', given):
@@ -39,12 +39,12 @@ def find_layout(lines: list[str], columns: Columns, *, lenient: bool) -> Layout:
     return find(lines, columns, [given] if given else _DELIMITERS)
 
 
-def _with_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> Layout:
+def _with_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> TextLayout:
     """Find the header by its names. No line after it has a say."""
     item_names = {"item", "key"} if columns.item is None else {fold(columns.item)}
-    widest = Layout(delimiters[0], 0, [], headed=True)
+    widest = TextLayout(delimiters[0], 0, [], headed=True)
     for at, line in enumerate(lines):
-        readings = [Layout(mark, at, _unpadded(split(line, mark)), True) for mark in delimiters]
+        readings = [TextLayout(mark, at, _unpadded(split(line, mark)), True) for mark in delimiters]
         for layout in readings:
             known = columns.names.intersection(map(fold, layout.names))
             # Data can hold the word "key", so one name alone counts only below narrower titles.
@@ -54,7 +54,7 @@ def _with_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) 
     return widest  # The likeliest header, for the message about what it lacks.
 
 
-def _without_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> Layout:
+def _without_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> TextLayout:
     filled = list(filter(str.strip, lines))
     widths = {mark: [len(split(line, mark)) for line in filled] for mark in delimiters}
     fitting = [mark for mark in delimiters if widths[mark][0] >= max(2, *columns.numbers)]
@@ -74,8 +74,8 @@ def _without_header(lines: list[str], columns: Columns, delimiters: Sequence[str
     return _numbered(delimiter, widths[delimiter][0])
 
 
-def _numbered(delimiter: str, width: int) -> Layout:
-    return Layout(delimiter, 0, [str(at + 1) for at in range(width)], headed=False)
+def _numbered(delimiter: str, width: int) -> TextLayout:
+    return TextLayout(delimiter, 0, [str(at + 1) for at in range(width)], headed=False)
 
 
 def _unpadded(cells: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from flwr.app import Context
 
+from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.pilot import users_in
@@ -9,7 +10,6 @@ from fedfreq.node.site import Site
 from fedfreq.node.sources import Source
 from fedfreq.privacy.ledger import Entry, Ledger, check, ledger_path
 from fedfreq.privacy.policy import Policy
-from fedfreq.terms import Hello, RoundTerms, SumTerms
 from fedfreq.users import Users
 
 
@@ -20,57 +20,68 @@ class DeployedSite(Site):
         self.policy = Policy.of(context.node_config)
         self.ledger = Ledger(ledger_path(context.node_config))
 
-    def greet(self, hello: Hello) -> int:
+    def greet(self, handshake: HandshakeRequest) -> int:
         """Decline now what would be declined later, while no node has paid anything."""
-        label = self._label(hello.query)
+        pseudonym = self._pseudonym(handshake.query)
         promise = Entry(
-            hello.query, label, 0, "all", hello.adjacency, hello.epsilon, hello.epsilon, hello.delta
+            handshake.query,
+            pseudonym,
+            0,
+            "all",
+            handshake.adjacency,
+            handshake.epsilon,
+            handshake.epsilon,
+            handshake.delta,
         )
-        others = [e for e in self.ledger.entries() if (e.query, e.label) != (hello.query, label)]
+        others = [
+            e
+            for e in self.ledger.entries()
+            if (e.query, e.pseudonym) != (handshake.query, pseudonym)
+        ]
         check(others, promise, self.policy.limits)
-        if not self.source.read(self.context, hello.table).has_values and hello.values:
+        if not self.source.read(self.context, handshake.table).has_values and handshake.values:
             raise RefusedError("this node's table has no value column")
-        return label
+        return pseudonym
 
-    def admit(self, terms: SumTerms, table: str) -> None:
-        self.policy.check(terms)
-        if isinstance(terms, RoundTerms):
-            check(self.ledger.entries(), self._entry(terms, table), self.policy.limits)
+    def admit(self, config: SumConfig, table: str) -> None:
+        self.policy.check(config)
+        if isinstance(config, RoundConfig):
+            check(self.ledger.entries(), self._entry(config, table), self.policy.limits)
 
-    def release(self, hello: Hello, terms: RoundTerms, domain: Domain) -> Users:
-        self.policy.check(terms)
-        users = self.source.users(self.context, hello.table, domain)
-        entry = self._entry(terms, hello.table)
+    def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
+        self.policy.check(config)
+        users = self.source.users(self.context, handshake.table, domain)
+        entry = self._entry(config, handshake.table)
         self.ledger.charge(entry, self.policy.limits)
-        coin = self.ledger.key("pilot", entry.query, str(entry.label), entry.source)
-        return users_in(terms.part, users, coin)
+        coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
+        return users_in(config.part, users, coin)
 
-    def _entry(self, terms: RoundTerms, table: str) -> Entry:
+    def _entry(self, config: RoundConfig, table: str) -> Entry:
         """Price a round from its parameters; the server's word on the cost is never asked."""
-        if not 0 <= terms.index < 2**31:
+        if not 0 <= config.index < 2**31:
             raise MalformedError("not a valid round number")
-        adjacency = "replace" if terms.protocol.local else terms.adjacency
-        cost = terms.cost(adjacency)
+        adjacency = "replace" if config.protocol.local else config.adjacency
+        cost = config.cost(adjacency)
         waived = {
-            "seeded": terms.seed is not None,
-            "central": terms.central,
-            "unmasked": not (terms.secure or terms.protocol.local),
+            "seeded": config.seed is not None,
+            "central": config.central,
+            "unmasked": not (config.secure or config.protocol.local),
         }
-        what = [terms.name, table, *(name for name, given_up in waived.items() if given_up)]
+        what = [config.name, table, *(name for name, given_up in waived.items() if given_up)]
         return Entry(
-            terms.query,
-            self._label(terms.query),
-            terms.index,
-            terms.part,
+            config.query,
+            self._pseudonym(config.query),
+            config.index,
+            config.part,
             adjacency,
             cost.epsilon,
-            terms.cost("replace").epsilon,
+            config.cost("replace").epsilon,
             cost.delta,
             table,
             " ".join(filter(None, what)),
         )
 
-    def _label(self, query: str) -> int:
+    def _pseudonym(self, query: str) -> int:
         """A pseudonym for one query. The config tells apart nodes that share a ledger file."""
         own = [
             k for k in self.context.node_config.items() if k[0].endswith(("data", "user", "-id"))

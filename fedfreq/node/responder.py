@@ -9,50 +9,56 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedfreq.arrays import Ints
+from fedfreq.configs import (
+    HandshakeRequest,
+    HandshakeResponse,
+    RoundConfig,
+    SumConfig,
+    VectorConfig,
+)
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.site import Site
 from fedfreq.randomness import generator
 from fedfreq.summation import plain_reply, secure_reply
-from fedfreq.terms import Hello, RoundTerms, SumTerms, VectorTerms, Welcome
 
 State = MutableMapping[str, Any]
-S = TypeVar("S", bound=SumTerms)
+S = TypeVar("S", bound=SumConfig)
 
-_hello = lru_cache(maxsize=4)(Hello.from_bytes)
+_handshake = lru_cache(maxsize=4)(HandshakeRequest.from_bytes)
 _domain = lru_cache(maxsize=1)(Domain.from_bytes)
 
 
 def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> bytes:
-    if "hello" in request:
-        hello = _hello(request["hello"])
-        state["label"] = site.greet(hello)
-        state["hello"] = request["hello"]
+    if "handshake" in request:
+        handshake = _handshake(request["handshake"])
+        state["label"] = site.greet(handshake)
+        state["handshake"] = request["handshake"]
         known = (site.domain and site.domain.digest, state.get("digest"))
-        return Welcome(state["label"], site.group, hello.domain in known).as_bytes
-    if "hello" not in state:
+        return HandshakeResponse(state["label"], site.group, handshake.domain in known).as_bytes
+    if "handshake" not in state:
         raise RefusedError("no query is open")
-    hello = _hello(state["hello"])
+    handshake = _handshake(state["handshake"])
     if "domain" in request:
-        if hashlib.sha256(request["domain"]).hexdigest() != hello.domain:
+        if hashlib.sha256(request["domain"]).hexdigest() != handshake.domain:
             raise MalformedError("the domain does not match its digest")
-        state["domain"], state["digest"] = request["domain"], hello.domain
+        state["domain"], state["digest"] = request["domain"], handshake.domain
 
-    def vector(terms: RoundTerms) -> Ints:
-        if site.domain and site.domain.digest == hello.domain:
+    def vector(config: RoundConfig) -> Ints:
+        if site.domain and site.domain.digest == handshake.domain:
             domain = site.domain
-        elif state.get("digest") == hello.domain:
+        elif state.get("digest") == handshake.domain:
             domain = _domain(state["domain"])
         else:
             raise RefusedError("the domain was never sent")
-        protocol = terms.protocol
-        shape = (terms.query, protocol.domain_size, protocol.length)
-        if shape != (hello.query, len(domain), terms.layout.length):
+        protocol = config.protocol
+        shape = (config.query, protocol.domain_size, protocol.length)
+        if shape != (handshake.query, len(domain), config.layout.length):
             raise MalformedError("the round does not belong to the open query")
-        rng = generator(terms.seed, "node", state["label"], terms.index)
-        return terms.encode([site.release(hello, terms, domain)], domain, rng)
+        rng = generator(config.seed, "node", state["label"], config.index)
+        return config.encode([site.release(handshake, config, domain)], domain, rng)
 
-    return _step(RoundTerms, request, state, site, vector, hello.table)
+    return _step(RoundConfig, request, state, site, vector, handshake.table)
 
 
 def answer_vector_sum(
@@ -60,19 +66,19 @@ def answer_vector_sum(
 ) -> bytes:
     """Cell 0 counts the nodes whose vector does not fit: refusing would single them out."""
 
-    def vector(terms: VectorTerms) -> Ints:
-        if not terms.secure:
+    def vector(config: VectorConfig) -> Ints:
+        if not config.secure:
             raise RefusedError("this node sums its vectors under masks only")
         entries = np.asarray(own())
-        fits = entries.dtype.kind in "biu" and entries.shape == (terms.layout.length - 1,)
-        cells = np.zeros(terms.layout.length, np.int64)
-        if fits and -terms.bound <= int(entries.min()) and int(entries.max()) <= terms.bound:
+        fits = entries.dtype.kind in "biu" and entries.shape == (config.layout.length - 1,)
+        cells = np.zeros(config.layout.length, np.int64)
+        if fits and -config.bound <= int(entries.min()) and int(entries.max()) <= config.bound:
             cells[1:] = entries
         else:
             cells[0] = 1
         return cells
 
-    return _step(VectorTerms, request, state, site, vector)
+    return _step(VectorConfig, request, state, site, vector)
 
 
 def _step(
@@ -84,20 +90,20 @@ def _step(
     table: str = "",
 ) -> bytes:
     """Advance the open summation by one stage, or open a new one."""
-    described = request.get("terms") or state.get("terms")
+    described = request.get("config") or state.get("config")
     if not described or "body" not in request:
         raise RefusedError("no round is open")
-    terms, session = _parse(kind, described)  # type: ignore[arg-type]
-    if "terms" in request:
+    config, session = _parse(kind, described)  # type: ignore[arg-type]
+    if "config" in request:
         if session in (opened := state.get("opened", [])):
             raise RefusedError("this round was opened before")
-        site.admit(terms, table)
-        state.update(opened=[*opened, session], terms=described, sum=b"", stage=0)
-    if site.drops_out(terms, state["stage"]):
+        site.admit(config, table)
+        state.update(opened=[*opened, session], config=described, sum=b"", stage=0)
+    if site.drops_out(config, state["stage"]):
         raise RefusedError("simulated dropout")
-    reply = secure_reply if terms.secure else plain_reply
+    reply = secure_reply if config.secure else plain_reply
     state["sum"], body = reply(
-        state["sum"], request["body"], terms.cohort, terms.layout, session, lambda: vector(terms)
+        state["sum"], request["body"], config.cohort, config.layout, session, lambda: vector(config)
     )
     state["stage"] += 1
     return body

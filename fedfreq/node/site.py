@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
 from fedfreq.domain import Domain
-from fedfreq.terms import Hello, RoundTerms, SumTerms
 from fedfreq.users import Users
 
 
@@ -17,16 +17,16 @@ class Site(ABC):
     """The round that a simulation has put this node in, if any."""
 
     @abstractmethod
-    def greet(self, hello: Hello) -> int:
+    def greet(self, handshake: HandshakeRequest) -> int:
         """Agree to a query, and return the node's label in it."""
 
     @abstractmethod
-    def admit(self, terms: SumTerms, table: str) -> None:
+    def admit(self, config: SumConfig, table: str) -> None:
         """Agree to a round, before its first stage."""
 
     @abstractmethod
-    def release(self, hello: Hello, terms: RoundTerms, domain: Domain) -> Users:
+    def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
         """Pay for a round, and return the users that it asks."""
 
-    def drops_out(self, terms: SumTerms, stage: int) -> bool:
+    def drops_out(self, config: SumConfig, stage: int) -> bool:
         return False

@@ -39,7 +39,7 @@ class Entry:
     """One answered round. ``epsilon`` is under its own ``adjacency``; ``source`` is the table."""
 
     query: str
-    label: int
+    pseudonym: int
     round: int
     part: str
     adjacency: str
@@ -72,7 +72,7 @@ def spent(entries: Sequence[Entry]) -> Cost:
     def total(name: str) -> float:
         queries: dict[object, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         for entry in counted:
-            queries[entry.query, entry.label, entry.source][entry.part] += getattr(entry, name)
+            queries[entry.query, entry.pseudonym, entry.source][entry.part] += getattr(entry, name)
         return sum(parts["all"] + max(parts["pilot"], parts["rest"]) for parts in queries.values())
 
     replacing = adjacency_of(counted) == "replace"
@@ -133,7 +133,7 @@ def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
     costs = (entry.epsilon, entry.replace_epsilon, entry.delta)
     if not all(cost >= 0 for cost in costs) or (math.inf in costs and not limits.allow_noiseless):
         raise RefusedError("a noiseless query needs allow-noiseless in the node's config")
-    same_query = [e for e in past if (e.query, e.label) == (entry.query, entry.label)]
+    same_query = [e for e in past if (e.query, e.pseudonym) == (entry.query, entry.pseudonym)]
     if any(e.round == entry.round for e in same_query):
         raise RefusedError("this round was answered before")
     for scope, entries, limit in (("max", same_query, limits.query), ("total", past, limits.total)):

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from fedfreq.configs import RoundConfig, SumConfig, build
 from fedfreq.errors import InputError, RefusedError
 from fedfreq.options import MAX_NODES
 from fedfreq.privacy.ledger import Limits
 from fedfreq.protocols.base import Cost
 from fedfreq.protocols.registry import BUILT_IN
 from fedfreq.summation import check_cohort
-from fedfreq.terms import RoundTerms, SumTerms, build
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,25 @@ class Policy:
         )
         return Limits(query, total, self.allow_noiseless)
 
-    def check(self, terms: SumTerms) -> None:
+    def check(self, config: SumConfig) -> None:
         """Refuse a round whose guarantee would rest on more than this node grants."""
-        if isinstance(terms, RoundTerms):
-            if terms.name not in (*BUILT_IN, *self.allow_protocols.split()):
+        if isinstance(config, RoundConfig):
+            if config.name not in (*BUILT_IN, *self.allow_protocols.split()):
                 raise RefusedError("this protocol needs allow-protocols in the node's config")
-            self._require(terms.seed is None, "seeded")
-            if terms.protocol.local:
+            self._require(config.seed is None, "seeded")
+            if config.protocol.local:
                 self._require(False, "local")
                 return
-            self._require(not terms.central, "central")
+            self._require(not config.central, "central")
         # The larger the cohort that the server claims, the smaller this node's share of the noise.
-        if not self.min_cohort <= (size := terms.cohort.size) <= self.max_cohort:
+        if not self.min_cohort <= (size := config.cohort.size) <= self.max_cohort:
             raise RefusedError(
                 f"a cohort has {size} nodes, where this node's min-cohort is {self.min_cohort} "
                 f"and its max-cohort {self.max_cohort}"
             )
-        self._require(terms.secure, "unmasked")
-        if terms.secure:
-            check_cohort(terms.cohort, self.min_cohort, self.min_colluders)
+        self._require(config.secure, "unmasked")
+        if config.secure:
+            check_cohort(config.cohort, self.min_cohort, self.min_colluders)
 
     def _require(self, holds: bool, otherwise: str) -> None:
         if not holds and not getattr(self, f"allow_{otherwise}"):

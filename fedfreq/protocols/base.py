@@ -32,7 +32,7 @@ class Setting:
 
     cohorts:      how many disjoint groups of nodes there are to ask, the pilot aside
     salt:         public randomness of this query, for hashes
-    noise_excess: a round's noise variance with no dropouts, over the accounted one (1 or more)
+    variance_inflation: a round's noise variance with no dropouts, over the accounted one
     single_item:  the data's layout gives each user one row, so a cap of 1 loses nothing
     """
 
@@ -40,7 +40,7 @@ class Setting:
     domain: Domain
     cohorts: int = 1
     salt: int = 0
-    noise_excess: float = 1.0
+    variance_inflation: float = 1.0
     single_item: bool = False
 
 
@@ -57,13 +57,13 @@ class RoundSum(Generic[P]):
     """A round that has ended.
 
     total:        (protocol.length,) the sum; empty if the round failed
-    noise_excess: the variance of the noise in ``total`` over ``protocol.noise()``
+    variance_inflation: the variance of the noise in ``total`` over ``protocol.noise()``
     """
 
     protocol: P
     cohort: int
     total: Ints
-    noise_excess: float = 1.0
+    variance_inflation: float = 1.0
 
     @property
     def failed(self) -> bool:

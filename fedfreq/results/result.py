@@ -18,7 +18,7 @@ from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate
 from fedfreq.results import text
-from fedfreq.results.evaluation import Truth, ranking
+from fedfreq.simulation.evaluation import Truth, ranking
 
 if TYPE_CHECKING:
     import pandas

@@ -11,15 +11,15 @@ from scipy.optimize import brentq
 
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.data import builtin
-from fedfreq.data.datasets import Dataset, load_dataset
-from fedfreq.data.population import Population
 from fedfreq.domain import Domain
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate
 from fedfreq.protocols.local.privkv import PrivKV, split
 from fedfreq.randomness import generator
-from fedfreq.results.evaluation import Truth
+from fedfreq.simulation.datasets import Dataset, load_dataset
+from fedfreq.simulation.evaluation import Truth
+from fedfreq.simulation.model import Simulation
+from fedfreq.simulation.population import Population
 from fedfreq_simulations import shortcut
 from fedfreq_strategies import account
 
@@ -45,7 +45,7 @@ HELD_OUT: dict[str, Shape] = {
 }
 
 
-class _Loaded(World):
+class _Loaded(Simulation):
     """A world whose data is a trial's, already spread over nodes."""
 
     @cached_property
@@ -57,7 +57,7 @@ class _Loaded(World):
         return self.data.population  # type: ignore[no-any-return]
 
 
-class Trial:
+class Sample:
     """One set of users, to be asked in several ways."""
 
     def __init__(self, dataset: Dataset, seed: int) -> None:
@@ -69,7 +69,7 @@ class Trial:
         self.held = np.flatnonzero(truth.frequency)
 
     @classmethod
-    def synthetic(cls, frequency: Floats, mean: Floats, seed: int) -> "Trial":
+    def synthetic(cls, frequency: Floats, mean: Floats, seed: int) -> "Sample":
         users = builtin.synthetic_users(frequency, mean, USERS, generator(seed, "users"))
         return cls(Dataset(Domain.of(range(len(mean)), (-1, 1)), users), seed)
 
@@ -115,7 +115,7 @@ def synthetic(runs: int, related: bool) -> None:
         frequency, mean = builtin.shape(name)
         for seed in range(place * runs, (place + 1) * runs):
             means = mean if related else generator(seed, "means").uniform(-1, 1, len(mean))
-            trial = Trial.synthetic(frequency, means, seed)
+            trial = Sample.synthetic(frequency, means, seed)
             for epsilon in (1, 2):
                 case = f"{name}, epsilon {epsilon}"
                 for label, budget, nominal in (
@@ -148,7 +148,7 @@ def coverage(runs: int) -> None:
     for name, shape in HELD_OUT.items():
         shares = []
         for seed in range(runs):
-            trial = Trial.synthetic(*shape(generator(seed, name)), seed)
+            trial = Sample.synthetic(*shape(generator(seed, name)), seed)
             asked = (trial.ask("bayes", protocol=p, epsilon=e) for e in (1, 4) for p in protocols)
             shares.append([trial.coverage(estimate) for (estimate,) in asked])
         _row(name, np.mean(shares, axis=0).reshape(2, -1).min(axis=0))
@@ -163,7 +163,7 @@ def clothing(path: str, runs: int) -> None:
     }
     rows = defaultdict(list)
     for seed in range(runs):
-        trial = Trial(dataset, seed)
+        trial = Sample(dataset, seed)
         top = np.argsort(-trial.frequency, kind="stable")[:50]
         for name, options in cases.items():
             read = trial.ask("bayes", "mle", epsilon=4, **options)

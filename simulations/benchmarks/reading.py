@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from fedfreq.data.datasets import load_dataset
-from fedfreq.data.population import Population
 from fedfreq.options import Options
 from fedfreq.randomness import generator
+from fedfreq.simulation.datasets import load_dataset
+from fedfreq.simulation.population import Population
 
 ROWS = (1_000_000, 10_000_000)
 # Each case gives the rows that a user has on average, and whether there are values.

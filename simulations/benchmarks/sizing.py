@@ -19,9 +19,9 @@ from pyarrow import parquet
 from fedfreq.arrays import Floats, Ints
 from fedfreq.errors import InputError
 from fedfreq.options import Options
-from fedfreq.results.evaluation import Truth
+from fedfreq.simulation.evaluation import Truth
 from fedfreq_simulations import shortcut
-from fedfreq_simulations.planner import crowds, recommending
+from fedfreq_simulations.planner import recommending, workloads
 
 Source = tuple[str, dict[str, Any]]
 USERS, TARGET, WORDS = 15_000, 0.001, 150_868
@@ -76,7 +76,7 @@ def classic(sources: dict[str, Source]) -> None:
     print("| Data | Runs within the target | Cells | Pilot's cells | Classic cells | Ratio |")
     for name, source in sources.items():
         infos = list(runs(source, 30, users=USERS, epsilon="inf", target_error=TARGET))
-        dataset = crowds.sample(source[0], Options.of(source[1]))
+        dataset = workloads.sample(source[0], Options.of(source[1]))
         frequency = Truth.of([dataset.users], len(dataset.domain)).frequency
         low, needed = 4000.0, 64_000.0
         while needed > 1.03 * low:
@@ -120,8 +120,8 @@ def defaults(sources: dict[str, Source]) -> None:
     print("| Data | Cap | Cells | Largest error | Best cap given | Its cells | Its error |")
     for name, source in sources.items():
         auto = list(runs(source, 9))
-        caps = (1,) if median(auto, "max_items") == 1 else (2, 4, 8, 16, 32, 64)
-        given = [list(runs(source, 9, max_items=cap, width=10**6)) for cap in caps]
+        bounds = (1,) if median(auto, "max_items") == 1 else (2, 4, 8, 16, 32, 64)
+        given = [list(runs(source, 9, max_items=bound, width=10**6)) for bound in bounds]
         line = [name]
         for infos in (auto, min(given, key=lambda infos: median(infos, "error"))):
             line += [f"{median(infos, key):,.0f}" for key in ("max_items", "cells")]
@@ -157,7 +157,7 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
         counts = np.loadtxt(words, usecols=1, delimiter="\t", comments=None, max_rows=WORDS)
         real["web words"] = weighted(folder / "words.parquet", counts)
     rank, rng = np.arange(1.0, 50_001), np.random.default_rng(0)
-    laws = {
+    distributions = {
         "Zipf 0.5": rank**-0.5,
         "Zipf 1.5": rank**-1.5,
         "even on 300": (rank <= 300) + 1e-6,
@@ -165,7 +165,10 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
         "one item": (rank == 1) + 2e-9,
         "head and plateau": np.where(rank <= 10, 70 / rank, rank <= 1200) + 1e-5,
     }
-    shapes = {name: weighted(folder / f"{name}.parquet", law) for name, law in laws.items()}
+    shapes = {
+        name: weighted(folder / f"{name}.parquet", distribution)
+        for name, distribution in distributions.items()
+    }
     few, many = 1 + rng.poisson(3, 150_000), rng.geometric(0.2, 150_000)
     several = {
         "300 codes": patients(folder / "few.parquet", few, 300),
@@ -182,7 +185,7 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
     if "defaults" in parts:
         defaults({"first names": real["first names"], **several})
     if "plan" in parts:
-        names, law = real["first names"], {"domain_size": 50_000, "nodes": 200}
+        names, distribution = real["first names"], {"domain_size": 50_000, "nodes": 200}
         cases: dict[str, tuple[Source, dict[str, Any]]] = {
             "first names, 15,000 users": (names, {"nodes": 100}),
             "first names, 150,000, epsilon 4, 8 kB": (
@@ -191,11 +194,11 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
             ),
             "Zipf 1.5, 30,000, cohorts of 20": (
                 shapes["Zipf 1.5"],
-                law | {"zipf": 1.5, "users": 30_000, "cohort_size": 20},
+                distribution | {"zipf": 1.5, "users": 30_000, "cohort_size": 20},
             ),
             "Zipf 0.5, 300,000, epsilon 0.3": (
                 shapes["Zipf 0.5"],
-                law | {"zipf": 0.5, "users": 300_000, "epsilon": 0.3},
+                distribution | {"zipf": 0.5, "users": 300_000, "epsilon": 0.3},
             ),
             "15,000 codes, assumed": (
                 several["15,000 codes"],

@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike
 
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimator, RoundSum
 from fedfreq.protocols.sketch.bayes import bayes
@@ -26,6 +25,7 @@ from fedfreq.protocols.sketch.planning import DEFAULT_ROWS
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.randomness import generator
 from fedfreq.results.result import Result
+from fedfreq.simulation.model import Simulation
 from fedfreq.users import Users
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.studies.words import WORDS, web_words
@@ -58,9 +58,11 @@ def geometric(values: ArrayLike) -> Any:
 def readings(data: Any, runs: int, **options: Any) -> Iterator[tuple[Result, Result]]:
     """Each run's result under `bayes`, and under `median`."""
     for seed in range(runs):
-        world = World(data, Options.of({"nodes": 1000, "seed": seed} | options), "benchmark")
-        query = shortcut.collect(world)
-        yield shortcut.read(world, query, "bayes"), shortcut.read(world, query, "median")
+        simulation = Simulation(
+            data, Options.of({"nodes": 1000, "seed": seed} | options), "benchmark"
+        )
+        query = shortcut.collect(simulation)
+        yield shortcut.read(simulation, query, "bayes"), shortcut.read(simulation, query, "median")
 
 
 def score(result: Result, name: str) -> float:

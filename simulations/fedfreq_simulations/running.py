@@ -8,11 +8,11 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.protocols.registry import estimator_named, protocol_named
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
+from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.actors import RayGrid, ray_session
 from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
@@ -39,33 +39,33 @@ def run(
     estimator_named(protocol_named(given.protocol), given.estimator)
     with claimed(out, given.resume) as folder:
         progress("reading the data", 0)
-        world = simulated.world_for(data, given, folder)
-        simulated.plan(world).next_round()  # impossible settings fail before Ray starts
-        engine = _engine(world)
-        progress(f"starting {world.population.nodes:,} nodes", 0)
-        with _grid(engine, world) as grid:
-            query = simulated.collect(world, grid, folder, progress=progress)
+        simulation = simulated.simulation_for(data, given, folder)
+        simulated.plan(simulation).next_round()  # impossible settings fail before Ray starts
+        engine = _engine(simulation)
+        progress(f"starting {simulation.population.nodes:,} nodes", 0)
+        with _grid(engine, simulation) as grid:
+            query = simulated.collect(simulation, grid, folder, progress=progress)
         progress("estimating", 1)
         result = account.read(query)
-        simulated.add_truth(result, world, query.rounds)
+        simulated.add_truth(result, simulation, query.rounds)
         result.finish(engine, began, folder)
     return result
 
 
-def _engine(world: World) -> str:
-    options = world.options
+def _engine(simulation: Simulation) -> str:
+    options = simulation.options
     if options.engine != "auto":
         return options.engine
-    masked = world.population.nodes if options.aggregation == "secure" else 0
+    masked = simulation.population.nodes if options.aggregation == "secure" else 0
     repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1
     return "ray" if repays or options.ray_address or options.workers else "local"
 
 
 @contextmanager
-def _grid(engine: str, world: World) -> Iterator[Grid]:
-    options, nodes = world.options, world.population.nodes
+def _grid(engine: str, simulation: Simulation) -> Iterator[Grid]:
+    options, nodes = simulation.options, simulation.population.nodes
     if engine == "local":
-        yield LocalGrid(APP, nodes, world)
+        yield LocalGrid(APP, nodes, simulation)
         return
-    with ray_session(options.ray_address), RayGrid(APP, nodes, world, options.workers) as grid:
+    with ray_session(options.ray_address), RayGrid(APP, nodes, simulation, options.workers) as grid:
         yield grid

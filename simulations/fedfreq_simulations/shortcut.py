@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq.results.result import Result
+from fedfreq.simulation.model import Simulation
 from fedfreq.summation import PlainSum, SecureSum, traffic
 from fedfreq_strategies import account, simulated
 from fedfreq_strategies.query import Query, Round
@@ -21,38 +21,41 @@ from fedfreq_strategies.query import Query, Round
 
 def run(data: Any, **options: Any) -> Result:
     """Like `fedfreq_simulations.run`, without files."""
-    world = World(data, Options.of(options))
-    return read(world, collect(world))
+    simulation = Simulation(data, Options.of(options))
+    return read(simulation, collect(simulation))
 
 
-def collect(world: World) -> Query:
-    query = simulated.plan(world)
+def collect(simulation: Simulation) -> Query:
+    query = simulated.plan(simulation)
     while (coming := query.next_round()) is not None:
-        query.rounds.append(_summed(world, query, coming))
+        query.rounds.append(_summed(simulation, query, coming))
     return query
 
 
-def read(world: World, query: Query, estimator: str | None = None) -> Result:
+def read(simulation: Simulation, query: Query, estimator: str | None = None) -> Result:
     """One estimator's result on the query's sums, with its error. `seconds` is its own time."""
     began = time.perf_counter()
     result = account.read(query, estimator)
     result.finish("shortcut", began, None)
-    simulated.add_truth(result, world, query.rounds)
+    simulated.add_truth(result, simulation, query.rounds)
     return result
 
 
-def _summed(world: World, query: Query, coming: Round) -> Round:
-    terms, labels = coming.terms, query.cohorts[coming.cohort]
-    input_stage = (SecureSum if terms.secure else PlainSum).input_stage
-    stages = [world.fate.leaves_at(node, terms.index, terms.secure) for node in labels.tolist()]
+def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
+    config, pseudonyms = coming.config, query.cohorts[coming.cohort]
+    input_stage = (SecureSum if config.secure else PlainSum).input_stage
+    stages = [
+        simulation.dropouts.leaves_at(node, config.index, config.secure)
+        for node in pseudonyms.tolist()
+    ]
     leaves = np.array([np.inf if stage is None else stage for stage in stages])
-    counted = labels[leaves > input_stage]
-    if len(counted) < (needed := terms.cohort.size - terms.cohort.dropouts):
+    counted = pseudonyms[leaves > input_stage]
+    if len(counted) < (needed := config.cohort.size - config.cohort.dropouts):
         asked = int(np.count_nonzero(leaves >= input_stage)) >= needed
         return coming.failed(f"{len(counted)} nodes were left, of {needed} needed", asked)
-    rng = generator(terms.seed, "shortcut", terms.index)
-    total = terms.encode(world.asked(terms.part, counted), query.domain, rng, len(counted))
+    rng = generator(config.seed, "shortcut", config.index)
+    total = config.encode(simulation.asked(config.part, counted), query.domain, rng, len(counted))
     users = max(round(int(total[0]) / len(counted)), 0)
-    each = traffic(terms.cohort, terms.layout, terms.secure, users)
-    download = each.download + len(terms.as_bytes)
+    each = traffic(config.cohort, config.layout, config.secure, users)
+    download = each.download + len(config.as_bytes)
     return coming.summed(total, counted, each.upload * len(counted), download * len(counted))

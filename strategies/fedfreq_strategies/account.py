@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from fedfreq.configs import HandshakeRequest, HandshakeResponse, field_values
 from fedfreq.errors import RoundFailedError
 from fedfreq.protocols.base import PILOT
 from fedfreq.protocols.registry import estimator_named
 from fedfreq.results.folder import FORMAT
 from fedfreq.results.result import Result, versions
 from fedfreq.summation import BREACH
-from fedfreq.terms import Hello, Welcome, field_values
 
 from .query import Query, Round, nodes_in
 
@@ -35,11 +35,11 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
     forgone = _forgone(query, epsilon)
     nodes = len(nodes_in(summed))
     # A node that gave only its pilot's tenth of the users does not pass for counted.
-    whole = [past for past in summed if past.terms.part != "pilot"]
+    whole = [past for past in summed if past.config.part != "pilot"]
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
-    hello = Hello.opening(query.id, query.options, query.domain)
-    upload = sum(past.upload for past in summed) / nodes + Welcome.SIZE
-    download = sum(past.download for past in summed) / nodes + len(hello.as_bytes)
+    handshake = HandshakeRequest.opening(query.id, query.options, query.domain)
+    upload = sum(past.upload for past in summed) / nodes + HandshakeResponse.SIZE
+    download = sum(past.download for past in summed) / nodes + len(handshake.as_bytes)
     info: dict[str, Any] = {
         "format": FORMAT,
         "status": "partial" if len(summed) < len(rounds) else "finished",
@@ -58,7 +58,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "items": len(query.domain),
         "rows": None,
         "width": None,
-        **summed[-1].terms.protocol.facts(),
+        **summed[-1].config.protocol.facts(),
         **estimate.facts,
         "engine": None,
         "upload_bytes_per_node": round(upload),
@@ -91,7 +91,7 @@ def _failures(rounds: Sequence[Round]) -> list[str]:
 def _forgone(query: Query, epsilon: float) -> list[str]:
     """Each way in which the run falls short of its guarantee, in plain words."""
     options, needs_masks = query.options, not query.protocol.local
-    weak = any(p.terms.secure and p.terms.cohort.breach > BREACH for p in query.rounds)
+    weak = any(p.config.secure and p.config.cohort.breach > BREACH for p in query.rounds)
     reasons = {
         "No noise was added, so the sums can reveal single users.": math.isinf(epsilon),
         "The run is seeded: whoever knows the seed can remove the noise.": options.seed is not None,
@@ -113,13 +113,13 @@ def _trust(query: Query) -> str:
 
 
 def _details(past: Round) -> dict[str, Any]:
-    terms = past.terms
+    config = past.config
     return {
         "name": past.name,
         "failure": past.failure or None,
         "nodes_counted": len(past.counted),
-        "cohort": field_values(terms.cohort),
-        "cells": terms.layout.length,
-        "bits": terms.layout.bits,
-        **terms.protocol.facts(),
+        "cohort": field_values(config.cohort),
+        "cells": config.layout.length,
+        "bits": config.layout.bits,
+        **config.protocol.facts(),
     }

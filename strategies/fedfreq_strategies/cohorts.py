@@ -19,26 +19,28 @@ _WRAP_CHANCE = 2.0**-40
 
 def split(groups: Mapping[int, int], options: Options, rng: np.random.Generator) -> list[Ints]:
     """Disjoint cohorts of labels: as ``groups`` (label to round) says, or at random."""
-    labels = np.array(sorted(groups), np.int64)
+    pseudonyms = np.array(sorted(groups), np.int64)
     if options.round_column:
-        group = np.array([groups[label] for label in labels.tolist()])
-        return [labels[group == g] for g in np.unique(group)]
-    rounds = options.rounds or math.ceil(len(labels) / (options.cohort_size or LARGEST_COHORT))
-    if rounds > len(labels):
-        raise InputError(f"{rounds} rounds need more than {len(labels)} nodes")
-    if options.cohort_size and rounds * options.cohort_size < len(labels):
-        raise InputError(f"{rounds} rounds of {options.cohort_size} cannot ask {len(labels)} nodes")
-    return np.array_split(rng.permutation(labels), rounds)
+        group = np.array([groups[pseudonym] for pseudonym in pseudonyms.tolist()])
+        return [pseudonyms[group == g] for g in np.unique(group)]
+    rounds = options.rounds or math.ceil(len(pseudonyms) / (options.cohort_size or LARGEST_COHORT))
+    if rounds > len(pseudonyms):
+        raise InputError(f"{rounds} rounds need more than {len(pseudonyms)} nodes")
+    if options.cohort_size and rounds * options.cohort_size < len(pseudonyms):
+        raise InputError(
+            f"{rounds} rounds of {options.cohort_size} cannot ask {len(pseudonyms)} nodes"
+        )
+    return np.array_split(rng.permutation(pseudonyms), rounds)
 
 
 def set_aside_pilot(cohorts: list[Ints], options: Options) -> tuple[Ints, list[Ints]] | None:
     """Take the pilot's nodes out of the cohorts; None if it has to take users from every node."""
-    labels = np.concatenate(cohorts)
-    taken = round(PILOT_SHARE * len(labels))
+    pseudonyms = np.concatenate(cohorts)
+    taken = round(PILOT_SHARE * len(pseudonyms))
     grouped = options.round_column or options.node_column
-    if grouped or len(labels) < _PILOT_BY_NODE or len(labels) - taken < 3 * len(cohorts):
+    if grouped or len(pseudonyms) < _PILOT_BY_NODE or len(pseudonyms) - taken < 3 * len(cohorts):
         return None
-    return labels[:taken], np.array_split(labels[taken:], len(cohorts))
+    return pseudonyms[:taken], np.array_split(pseudonyms[taken:], len(cohorts))
 
 
 def threat_model(size: int, options: Options, local: bool) -> Cohort:
@@ -49,37 +51,37 @@ def threat_model(size: int, options: Options, local: bool) -> Cohort:
     return Cohort.unmasked(size, dropouts)
 
 
-def most_excess(cohort: Cohort, central: bool) -> float:
+def most_inflation(cohort: Cohort, central: bool) -> float:
     """The most noise that a sum holds, over the accounted amount."""
     return 1.0 if central else cohort.size / cohort.honest
 
 
-def layout_for(protocol: Protocol, bound: int | None, excess: float) -> Layout:
-    """The fewest bits that hold ``bound`` users under ``excess`` times the accounted noise."""
-    count_tail, cell_tail = _tails(protocol, excess)
+def layout_for(protocol: Protocol, bound: int | None, inflation: float) -> Layout:
+    """The fewest bits that hold ``bound`` users under ``inflation`` times the accounted noise."""
+    count_tail, cell_tail = _tails(protocol, inflation)
     largest = (bound or 0) + 2 * count_tail + cell_tail
     bits = max(largest.bit_length() + (not protocol.one_hot), 2 if bound else 32)
     counted = protocol.local and not cell_tail
     return Layout(protocol.length, bits, wide=1, one_hot=protocol.one_hot, counted=counted)
 
 
-def unwrapped(total: Ints, protocol: Protocol, layout: Layout, excess: float) -> Ints:
+def unwrapped(total: Ints, protocol: Protocol, layout: Layout, inflation: float) -> Ints:
     """The true sum, or RoundFailedError if a cell may have wrapped.
 
     A user moves a cell by at most 1, and the count in cell 0 is too wide to wrap itself.
     """
     capacity = (1 << (layout.bits - (not protocol.one_hot))) - 1
-    if int(total[0]) + sum(_tails(protocol, excess)) > capacity:
+    if int(total[0]) + sum(_tails(protocol, inflation)) > capacity:
         raise RoundFailedError(
             f"the nodes hold more users than {layout.bits}-bit cells can count: raise --node-users"
         )
     return total & capacity if protocol.one_hot else total
 
 
-def _tails(protocol: Protocol, excess: float) -> tuple[int, int]:
+def _tails(protocol: Protocol, inflation: float) -> tuple[int, int]:
     """Bounds on the noise in the count and in any other cell."""
     variance = protocol.noise()
     if variance is None:
         return 0, 0
     chance = _WRAP_CHANCE / len(variance)
-    return tail(excess * variance[0], chance), tail(excess * variance[1:].max(), chance)
+    return tail(inflation * variance[0], chance), tail(inflation * variance[1:].max(), chance)

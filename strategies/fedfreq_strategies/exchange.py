@@ -12,11 +12,11 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedfreq.arrays import Ints
+from fedfreq.configs import SumConfig
 from fedfreq.errors import MalformedError, RoundFailedError
 from fedfreq.messages import REFUSED, unwrap, wrap
 from fedfreq.results.text import printable
 from fedfreq.summation import PlainSum, SecureSum
-from fedfreq.terms import SumTerms
 
 _CHUNK = 2048  # messages a call
 _CHUNK_BYTES = 32 << 20
@@ -120,7 +120,7 @@ class Summed:
 
 def run_sum(
     exchange: Exchange,
-    terms: SumTerms,
+    config: SumConfig,
     nodes: Sequence[int | None],
     extras: Callable[[int], Mapping[str, bytes]] = lambda node: {},
     on_stage: Callable[[float, bool], None] = lambda done, carries_data: None,
@@ -129,16 +129,16 @@ def run_sum(
 
     ``extras`` adds to a node's first request. ``on_stage`` is called before each stage is sent.
     """
-    kind = SecureSum if terms.secure else PlainSum
-    summation = kind(terms.cohort, terms.layout, hashlib.sha256(terms.as_bytes).digest())
+    kind = SecureSum if config.secure else PlainSum
+    summation = kind(config.cohort, config.layout, hashlib.sha256(config.as_bytes).digest())
     position = {node: place for place, node in enumerate(nodes) if node is not None}
     upload, download = np.zeros((2, len(nodes)), np.int64)
 
     def requests() -> Iterator[tuple[int, Mapping[str, bytes]]]:
         for place, body in summation.requests():
             if (node := nodes[place]) is not None:
-                opening = {} if summation.stage else {"terms": terms.as_bytes, **extras(node)}
-                download[place] += len(body) + len(opening.get("terms", b""))
+                opening = {} if summation.stage else {"config": config.as_bytes, **extras(node)}
+                download[place] += len(body) + len(opening.get("config", b""))
                 yield node, {"body": body, **opening}
 
     def receive(node: int, body: bytes) -> None:
@@ -148,7 +148,7 @@ def run_sum(
     while not summation.done:
         carries_data = summation.stage == summation.input_stage
         on_stage(summation.stage / len(summation.stages), carries_data)
-        size = terms.layout.length * terms.layout.bits // 8 + 1 if carries_data else 1
+        size = config.layout.length * config.layout.bits // 8 + 1 if carries_data else 1
         exchange.ask(requests(), receive, size)
         try:
             summation.advance()

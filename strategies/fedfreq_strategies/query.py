@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedfreq.arrays import Ints
+from fedfreq.configs import RoundConfig, field_values
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
@@ -17,7 +18,6 @@ from fedfreq.protocols.base import PILOT, Protocol, RoundSum, Setting
 from fedfreq.protocols.registry import protocol_named
 from fedfreq.randomness import generator
 from fedfreq.summation import Cohort
-from fedfreq.terms import RoundTerms, field_values
 
 from . import cohorts
 
@@ -37,7 +37,7 @@ class Round:
     missing: Flower's ids of the nodes that were asked, and are not in ``total``
     """
 
-    terms: RoundTerms
+    config: RoundConfig
     cohort: int
     asked: bool = False
     failure: str = ""
@@ -50,8 +50,8 @@ class Round:
 
     @cached_property
     def sum(self) -> RoundSum[Any]:
-        excess = 1.0 if self.terms.central else len(self.counted) / self.terms.cohort.honest
-        return RoundSum(self.terms.protocol, self.cohort, self.total, excess)
+        inflation = 1.0 if self.config.central else len(self.counted) / self.config.cohort.honest
+        return RoundSum(self.config.protocol, self.cohort, self.total, inflation)
 
     @property
     def name(self) -> str:
@@ -63,12 +63,12 @@ class Round:
 
     def summed(self, total: Ints, counted: Ints, upload: int, download: int) -> "Round":
         """The round with its sum: noised if that is central, and only then checked for wrapping."""
-        terms = self.terms
-        if terms.central and (variance := terms.protocol.noise()) is not None:
-            total = total + skellam(variance, generator(terms.seed, "central", terms.index))
+        config = self.config
+        if config.central and (variance := config.protocol.noise()) is not None:
+            total = total + skellam(variance, generator(config.seed, "central", config.index))
         try:
-            excess = cohorts.most_excess(terms.cohort, terms.central)
-            total = cohorts.unwrapped(total, terms.protocol, terms.layout, excess)
+            inflation = cohorts.most_inflation(config.cohort, config.central)
+            total = cohorts.unwrapped(total, config.protocol, config.layout, inflation)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
         return replace(
@@ -113,9 +113,9 @@ class Query:
         if query.protocol.wants_pilot(query.setting):
             apart = cohorts.set_aside_pilot(main, options)
             pilot, main = apart or (np.concatenate(main), main)
-            labels = {PILOT: pilot, **dict(enumerate(main))}
-            query = cls(query_id, options, domain, about, labels, pilot_takes_users=not apart)
-        for size in {len(labels) for labels in query.cohorts.values()}:
+            pseudonyms = {PILOT: pilot, **dict(enumerate(main))}
+            query = cls(query_id, options, domain, about, pseudonyms, pilot_takes_users=not apart)
+        for size in {len(pseudonyms) for pseudonyms in query.cohorts.values()}:
             query._threat_model(size)
         return query
 
@@ -139,7 +139,7 @@ class Query:
             self.domain,
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
             salt=int(generator(seed, "salt").integers(2**63)),
-            noise_excess=cohorts.most_excess(
+            variance_inflation=cohorts.most_inflation(
                 self._threat_model(len(self.cohorts[0])), self.central
             ),
             single_item=bool(self.about.get("single_item")),
@@ -152,11 +152,11 @@ class Query:
         options, cohort = self.options, self._threat_model(len(self.cohorts[ask.cohort]))
         bound = options.node_users and options.node_users * cohort.size
         part = "pilot" if ask.cohort == PILOT else "rest"
-        terms = RoundTerms(
+        config = RoundConfig(
             query=self.id,
             cohort=cohort,
             layout=cohorts.layout_for(
-                ask.protocol, bound, cohorts.most_excess(cohort, self.central)
+                ask.protocol, bound, cohorts.most_inflation(cohort, self.central)
             ),
             secure=options.aggregation == "secure",
             index=len(self.rounds),
@@ -169,7 +169,7 @@ class Query:
             seed=options.seed,
         )
         return Round(
-            terms, ask.cohort, asked_before=sum(p.cohort == ask.cohort for p in self.rounds)
+            config, ask.cohort, asked_before=sum(p.cohort == ask.cohort for p in self.rounds)
         )
 
     def spent(self) -> tuple[float, float]:
@@ -177,7 +177,7 @@ class Query:
         totals = {cohort: np.zeros(2) for cohort in self.cohorts}
         for past in self.rounds:
             if past.asked:
-                cost = past.terms.cost(self.adjacency)
+                cost = past.config.cost(self.adjacency)
                 totals[past.cohort] += (cost.epsilon, cost.delta)
         epsilon, delta = np.max(list(totals.values()), axis=0).tolist()
         return epsilon, delta if math.isfinite(epsilon) else math.inf

@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from fedfreq.configs import RoundConfig, build
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, MalformedError
 from fedfreq.options import Options, flag
 from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import SAVED_QUERY, replacing
-from fedfreq.terms import RoundTerms
 
+from . import migration
 from .query import Query, Round
 
-FORMAT = 1
+FORMAT = 2
 _NOTES = ("cohort", "asked", "failure", "upload", "download", "asked_before", "missing")
 # These change how a run goes on, and not what its sums mean.
 _FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator")
@@ -38,7 +39,7 @@ def save_query(query: Query, out: Path) -> None:
         "options": query.options.as_json(),
         "domain": query.domain.digest,
         "about": dict(query.about),
-        "cohorts": {cohort: labels.tolist() for cohort, labels in query.cohorts.items()},
+        "cohorts": {cohort: pseudonyms.tolist() for cohort, pseudonyms in query.cohorts.items()},
         "pilot_takes_users": query.pilot_takes_users,
     }
     with replacing(path) as draft:
@@ -47,9 +48,9 @@ def save_query(query: Query, out: Path) -> None:
 
 def save_round(past: Round, out: Path) -> None:
     notes = json.dumps({name: getattr(past, name) for name in _NOTES})
-    terms = past.terms.as_bytes.decode()
-    with replacing(_round_path(out, past.terms.index)) as draft, draft.open("wb") as file:
-        np.savez(file, terms=terms, notes=notes, total=past.total, counted=past.counted)
+    config = past.config.as_bytes.decode()
+    with replacing(_round_path(out, past.config.index)) as draft, draft.open("wb") as file:
+        np.savez(file, config=config, notes=notes, total=past.total, counted=past.counted)
 
 
 def load_query(out: Path) -> Query:
@@ -58,12 +59,14 @@ def load_query(out: Path) -> Query:
         raise InputError(f"{out} holds no saved rounds")
     try:
         saved = json.loads(path.read_bytes())
-        if saved["format"] != FORMAT:
+        if saved["format"] not in (1, FORMAT):
             raise ValueError(f"format {saved['format']} needs a newer fedfreq")
         domain = Domain.from_bytes(path.with_name("domain.json").read_bytes())
         if domain.digest != saved["domain"]:
             raise ValueError("domain.json has been changed")
-        cohorts = {int(c): np.array(labels, np.int64) for c, labels in saved["cohorts"].items()}
+        cohorts = {
+            int(c): np.array(pseudonyms, np.int64) for c, pseudonyms in saved["cohorts"].items()
+        }
         options = Options.of(saved["options"])
         query = Query(
             saved["id"], options, domain, saved["about"], cohorts, saved["pilot_takes_users"]
@@ -82,7 +85,7 @@ def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any
     if domain.digest != query.domain.digest or dict(about) != query.about:
         raise InputError("cannot resume: the data or the domain is not that of the saved run")
     while query.rounds and not query.rounds[-1].asked:
-        _round_path(out, query.rounds.pop().terms.index).unlink()
+        _round_path(out, query.rounds.pop().config.index).unlink()
     query = replace(query, options=options)
     save_query(query, out)
     return query
@@ -103,8 +106,13 @@ def _round_path(out: Path, index: int) -> Path:
 
 def _load_round(path: Path, query: str, index: int) -> Round:
     with path.open("rb") as file, np.load(file) as arrays:
-        terms = RoundTerms.from_bytes(str(arrays["terms"]).encode())
-        if (terms.query, terms.index) != (query, index):
+        if "terms" in arrays:
+            config = build(
+                RoundConfig, migration.round_of_format_1(json.loads(str(arrays["terms"])))
+            )
+        else:
+            config = RoundConfig.from_bytes(str(arrays["config"]).encode())
+        if (config.query, config.index) != (query, index):
             raise ValueError(f"{path.name} belongs to another run or round")
         notes = json.loads(str(arrays["notes"]))
-        return Round(terms, total=arrays["total"], counted=arrays["counted"], **notes)
+        return Round(config, total=arrays["total"], counted=arrays["counted"], **notes)

@@ -91,14 +91,14 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     # Two nodes are Flower's default, which an app cannot change.
     if pair := nodes == 2 and settings["colluders"] == "" and options.aggregation == "secure":
         options = replace(options, colluders=0)
-    world = simulated.world_for(data, options, folder)
-    if (held := world.population.nodes) != nodes:
+    simulation = simulated.simulation_for(data, options, folder)
+    if (held := simulation.population.nodes) != nodes:
         raise InputError(
             f"the data has {held} nodes: add --federation-config num-supernodes={held}"
         )
-    query = simulated.collect(world, grid, folder, world.describe())
+    query = simulated.collect(simulation, grid, folder, simulation.describe())
     result = account.read(query)
-    simulated.add_truth(result, world, query.rounds)
+    simulated.add_truth(result, simulation, query.rounds)
     if pair and not query.protocol.local:
         result.info["warnings"].append(_TWO_NODES)
     return result

@@ -14,6 +14,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedfreq.configs import HandshakeRequest, HandshakeResponse
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, MalformedError, RoundFailedError
 from fedfreq.messages import QUERY
@@ -22,7 +23,6 @@ from fedfreq.protocols.base import PILOT
 from fedfreq.protocols.registry import estimator_named, protocol_named
 from fedfreq.results.folder import SAVED_QUERY, claimed
 from fedfreq.results.result import Result
-from fedfreq.terms import Hello, Welcome
 
 from . import account, saved
 from .exchange import Exchange, run_sum, wait_for_nodes
@@ -74,7 +74,7 @@ class FedFreq(Strategy):
         query_id: str | None = None,
         about: Mapping[str, Any] | None = None,
         nodes: int | None = None,
-        simulation: str = "",
+        description: str = "",
         progress: Progress | None = None,
     ) -> Query:
         """Ask the nodes, round by round, and return the sums without reading them."""
@@ -85,10 +85,12 @@ class FedFreq(Strategy):
             if query.next_round() is None:
                 return query
         query_id = query.id if query else query_id or new_query_id()
-        hello = replace(Hello.opening(query_id, options, domain), simulation=simulation)
-        roster = self._greet(grid, hello, nodes or options.nodes)
+        handshake = replace(
+            HandshakeRequest.opening(query_id, options, domain), simulation=description
+        )
+        roster = self._greet(grid, handshake, nodes or options.nodes)
         if query is None:
-            groups = {label: welcome.group for label, (_, welcome) in roster.items()}
+            groups = {pseudonym: response.group for pseudonym, (_, response) in roster.items()}
             query = Query.plan(query_id, options, domain, groups, about)
         while (coming := query.next_round()) is not None:
             if folder and not query.rounds:
@@ -104,22 +106,22 @@ class FedFreq(Strategy):
         return query
 
     def _greet(
-        self, grid: Grid, hello: Hello, wanted: int | None
-    ) -> dict[int, tuple[int, Welcome]]:
+        self, grid: Grid, handshake: HandshakeRequest, wanted: int | None
+    ) -> dict[int, tuple[int, HandshakeResponse]]:
         """The nodes that agree to the query, by label. Nothing has been spent if this fails."""
         options = self.options
         nodes = wait_for_nodes(grid, wanted, options.timeout)
-        roster: dict[int, tuple[int, Welcome]] = {}
+        roster: dict[int, tuple[int, HandshakeResponse]] = {}
 
         def receive(node: int, body: bytes) -> None:
-            welcome = Welcome.from_bytes(body)
-            if welcome.label in roster:
+            response = HandshakeResponse.from_bytes(body)
+            if response.pseudonym in roster:
                 exchange.reasons["it shares its ledger and its data setting with another"] += 1
                 raise MalformedError
-            roster[welcome.label] = (node, welcome)
+            roster[response.pseudonym] = (node, response)
 
         exchange = Exchange(grid, QUERY, options.timeout)
-        exchange.ask(((node, {"hello": hello.as_bytes}) for node in nodes), receive)
+        exchange.ask(((node, {"handshake": handshake.as_bytes}) for node in nodes), receive)
         told = f"{len(roster)} of {len(nodes)} nodes accepted the query{exchange.why()}"
         if len(roster) < math.ceil((wanted or len(nodes)) * (1 - options.max_dropout)):
             raise RoundFailedError(f"only {told}, so it was not run")
@@ -132,12 +134,16 @@ class FedFreq(Strategy):
         grid: Grid,
         query: Query,
         coming: Round,
-        roster: dict[int, tuple[int, Welcome]],
+        roster: dict[int, tuple[int, HandshakeResponse]],
         folder: Path | None,
         progress: Progress | None,
     ) -> Round:
-        labels = query.cohorts[coming.cohort]
-        present = {roster[label][0]: label for label in labels.tolist() if label in roster}
+        pseudonyms = query.cohorts[coming.cohort]
+        present = {
+            roster[pseudonym][0]: pseudonym
+            for pseudonym in pseudonyms.tolist()
+            if pseudonym in roster
+        }
         asked = False
 
         def extras(node: int) -> Mapping[str, bytes]:
@@ -152,16 +158,19 @@ class FedFreq(Strategy):
                 before = coming.cohort + 1 if PILOT in query.cohorts else coming.cohort
                 progress(coming.name, (before + done) / len(query.cohorts))
 
-        nodes = [roster[label][0] if label in roster else None for label in labels.tolist()]
+        nodes = [
+            roster[pseudonym][0] if pseudonym in roster else None
+            for pseudonym in pseudonyms.tolist()
+        ]
         exchange = Exchange(grid, QUERY, self.options.timeout)
         try:
-            summed = run_sum(exchange, coming.terms, nodes, extras, on_stage)
+            summed = run_sum(exchange, coming.config, nodes, extras, on_stage)
         except RoundFailedError as error:
             return coming.failed(str(error), asked)
-        counted = labels[summed.included]
-        for label in counted.tolist():
-            node, welcome = roster[label]
-            roster[label] = (node, replace(welcome, has_domain=True))
+        counted = pseudonyms[summed.included]
+        for pseudonym in counted.tolist():
+            node, response = roster[pseudonym]
+            roster[pseudonym] = (node, replace(response, has_domain=True))
         missing = sorted(present.keys() - {nodes[place] for place in summed.included.tolist()})
         coming = replace(coming, missing=missing)
         return coming.summed(summed.total, counted, summed.upload, summed.download)

@@ -6,11 +6,11 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedfreq.arrays import Ints
+from fedfreq.configs import VectorConfig
 from fedfreq.errors import InputError, RoundFailedError
 from fedfreq.messages import VECTOR_SUM
 from fedfreq.options import MAX_CELLS, Options
 from fedfreq.summation import Cohort, Layout
-from fedfreq.terms import VectorTerms
 
 from .exchange import Exchange, run_sum, wait_for_nodes
 from .strategy import new_query_id
@@ -34,8 +34,8 @@ def secure_sum(grid: Grid, length: int, bound: int, **options: Any) -> VectorSum
         raise InputError(f"a sum needs 1 to {MAX_CELLS:,} entries, and a total that fits 64 bits")
     cohort = Cohort.derive(len(nodes), given.colluders, given.max_dropout, given.neighbours)
     layout = Layout(length + 1, (int(bound) * len(nodes)).bit_length() + 1, wide=1)
-    terms = VectorTerms(new_query_id(), cohort, layout, secure=True, bound=int(bound))
-    summed = run_sum(Exchange(grid, VECTOR_SUM, given.timeout), terms, nodes)
+    config = VectorConfig(new_query_id(), cohort, layout, secure=True, bound=int(bound))
+    summed = run_sum(Exchange(grid, VECTOR_SUM, given.timeout), config, nodes)
     if misfits := summed.total[0]:
         raise RoundFailedError(
             f"{misfits} of the nodes' vectors were not {length} integers within +-{bound}"

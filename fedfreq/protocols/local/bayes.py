@@ -1,7 +1,7 @@
 """The default estimator: each key's posterior, under a prior learnt from all the keys.
 
-It reads any local protocol through its ``Counts``. The likelihood is the exact one, with fakes of
-known mean, so both frequency and mean converge to the truth as users grow.
+It reads any local protocol through its ``KeyCounts``. The likelihood is the exact one, with dummy
+values of known mean, so both frequency and mean converge to the truth as users grow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,16 +14,16 @@ from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.local import prior
 from fedfreq.protocols.local.likelihood import Likelihood, alike, subset
-from fedfreq.protocols.local.reading import Reading
+from fedfreq.protocols.local.reports import Reports
 
 _CHUNK = 32  # keys whose grids fit in a processor's cache together
-_TEACHERS = 1500  # about the most groups of keys that the prior is learnt from
+_TRAINING_SAMPLE = 1500  # about the most groups of keys that the prior is learnt from
 
 
 def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
-    reading = Reading.of(sums)
-    users = max(reading.users, 1)
-    passes, group = alike([counts for _, counts in reading.passes], users)
+    reports = Reports.of(sums)
+    users = max(reports.users, 1)
+    passes, group = alike([counts for _, counts in reports.passes], users)
     frequencies, means = prior.frequency_cells(users), prior.mean_cells(bool(passes[0].sign_gain))
     shape = len(frequencies) - 1, len(means) - 1
 
@@ -33,28 +33,28 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
             yield Likelihood.of(chunk, users, frequencies, means)
 
     members = np.bincount(group)
-    teachers, keys = _sample(members)
-    taught = list(likelihoods(teachers))
-    evidence = np.concatenate([_by_cell(chunk, shape) for chunk in taught])
-    learnt, flat = prior.learn(evidence, keys, frequencies, means), prior.flat(frequencies, means)
+    training, keys = _sample(members)
+    taught = list(likelihoods(training))
+    observed = np.concatenate([_by_cell(chunk, shape) for chunk in taught])
+    learnt, flat = prior.learn(observed, keys, frequencies, means), prior.flat(frequencies, means)
 
-    chunks = taught if len(teachers) == len(members) else likelihoods(np.arange(len(members)))
+    chunks = taught if len(training) == len(members) else likelihoods(np.arange(len(members)))
     results = np.hstack([_posterior(chunk, learnt, flat) for chunk in chunks])
     # Rounding turns the thin end cells into the values that they stand for.
     frequency, low, high, mean, *mean_interval = results.round(12)[:, group] + 0.0
-    if reading.sizes:
+    if reports.sizes:
         # The correction is only right on average, so the interval's low end goes without it.
-        cap = reading.passes[0][0].cap
-        frequency = reading.sizes.uncapped(frequency, cap)
-        high = np.maximum(reading.sizes.uncapped_at_most(high, cap), frequency)
-    return reading.estimate(frequency, mean, (low, high), mean_interval)
+        bound = reports.passes[0][0].bound
+        frequency = reports.sizes.uncapped(frequency, bound)
+        high = np.maximum(reports.sizes.uncapped_at_most(high, bound), frequency)
+    return reports.estimate(frequency, mean, (low, high), mean_interval)
 
 
 def _sample(members: Ints) -> tuple[Ints, Floats]:
     """Pick groups evenly, and large ones surely. Return them, and the keys that each stands for."""
-    if len(members) <= _TEACHERS:
+    if len(members) <= _TRAINING_SAMPLE:
         return np.arange(len(members)), members.astype(float)
-    chance = np.minimum((members / members.sum() + 1 / len(members)) * _TEACHERS / 2, 1)
+    chance = np.minimum((members / members.sum() + 1 / len(members)) * _TRAINING_SAMPLE / 2, 1)
     picked = np.flatnonzero(np.diff(np.floor(chance.cumsum() + 0.5), prepend=0))
     return picked, members[picked] / chance[picked]
 

@@ -16,10 +16,10 @@ from fedfreq.protocols.base import Estimator, Protocol, RoundSum, Setting
 
 
 @dataclass(frozen=True, eq=False)
-class Counts:
+class KeyCounts:
     """For a key of frequency f and mean m, each of ``trials`` reports shows the key with
     probability ``base + gain f``, and its sign (0 if not shown) has the expectation
-    ``sign_gain f m + fake (1 - f)``.
+    ``sign_gain f m + dummy (1 - f)``.
 
     Arrays are (keys,). ``plus`` of the ``present`` reports had the sign +1. Without values,
     ``sign_gain`` is 0.
@@ -28,7 +28,7 @@ class Counts:
     trials: Floats
     present: Floats
     plus: Floats
-    fake: Floats
+    dummy: Floats
     base: float
     gain: float
     sign_gain: float
@@ -44,7 +44,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class KeyValueProtocol(Protocol):
-    """A local protocol whose sum reads as ``Counts``, which is all that `bayes` needs."""
+    """A local protocol whose sum reads as ``KeyCounts``, which is all that `bayes` needs."""
 
     local: ClassVar[bool] = True
 
@@ -59,14 +59,14 @@ class KeyValueProtocol(Protocol):
         return {"bayes": bayes}
 
     @abstractmethod
-    def counts(self, total: Ints) -> Counts:
+    def counts(self, total: Ints) -> KeyCounts:
         """Read a (length,) sum."""
 
 
 K = TypeVar("K", bound=KeyValueProtocol)
 
 
-def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, Counts]]:
+def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, KeyCounts]]:
     """Add up the cohorts that were asked the same question, in order. A pilot asks no keys."""
     totals: dict[K, Any] = defaultdict(int)
     for ended in sums:
@@ -83,7 +83,7 @@ def chosen_variant(setting: Setting, name: str, *known: str) -> str:
     return variant
 
 
-def lie_odds(epsilon: float) -> float:
+def flip_odds(epsilon: float) -> float:
     """e^-epsilon, which is 0 only where epsilon is infinite."""
     return 0.0 if math.isinf(epsilon) else math.exp(-min(epsilon, 700))
 

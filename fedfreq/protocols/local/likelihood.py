@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
-from fedfreq.protocols.local.counts import Counts, ratio
+from fedfreq.protocols.local.counts import KeyCounts, ratio
 
 # Where a key's own edges lie, in standard errors from its unbiased estimate.
 _OWN_EDGES = np.array([-7, -5, -4, *np.linspace(-3, 3, 11), 4, 5, 7])
@@ -71,7 +71,7 @@ class Likelihood:
 
     @classmethod
     def of(
-        cls, passes: Sequence[Counts], users: int, frequency_cells: Floats, mean_cells: Floats
+        cls, passes: Sequence[KeyCounts], users: int, frequency_cells: Floats, mean_cells: Floats
     ) -> Self:
         first = passes[0]  # the only one that says who holds the key
         sharpness = _sharpness(first, users)
@@ -87,7 +87,7 @@ class Likelihood:
         for counts in passes if first.sign_gain else ():
             twice_shown = 2 * (counts.base + counts.gain * f) + _TINY
             plus = (counts.sign_gain * f / twice_shown)[:, :, None] * m[:, None, :]
-            plus += (0.5 + counts.fake[:, None] * (1 - f) / twice_shown)[:, :, None]
+            plus += (0.5 + counts.dummy[:, None] * (1 - f) / twice_shown)[:, :, None]
             log = log + _binomial(counts.plus[:, None, None], counts.present[:, None, None], plus)
         with np.errstate(divide="ignore"):
             log = log + np.log(frequency.share)[:, :, None] + np.log(mean.share)[:, None, :]
@@ -100,7 +100,7 @@ class Likelihood:
         return self.frequency.cell[:, :, None] * mean_cells + self.mean.cell[:, None, :]
 
 
-def alike(passes: Sequence[Counts], users: int) -> tuple[list[Counts], Ints]:
+def alike(passes: Sequence[KeyCounts], users: int) -> tuple[list[KeyCounts], Ints]:
     """Merge keys with nearly the same counts: the groups' average counts, and each key's group."""
     keys = len(passes[0].trials)
     if keys <= _FEW_KEYS:
@@ -111,7 +111,7 @@ def alike(passes: Sequence[Counts], users: int) -> tuple[list[Counts], Ints]:
     for counts in passes if first.sign_gain else ():
         scores.append(_score(counts.plus, counts.present, counts.present) / _ALIKE)
         if counts is not first:
-            scores += [np.log1p(counts.present) * 5, counts.fake * np.sqrt(trials) / _ALIKE]
+            scores += [np.log1p(counts.present) * 5, counts.dummy * np.sqrt(trials) / _ALIKE]
     rounded = np.round(scores)
     order = np.lexsort(rounded[::-1])
     group = np.empty(keys, np.int64)
@@ -120,12 +120,12 @@ def alike(passes: Sequence[Counts], users: int) -> tuple[list[Counts], Ints]:
     return [_mapped(counts, lambda a: np.bincount(group, a) / members) for counts in passes], group
 
 
-def subset(passes: Sequence[Counts], keys: Ints) -> list[Counts]:
+def subset(passes: Sequence[KeyCounts], keys: Ints) -> list[KeyCounts]:
     return [_mapped(counts, lambda array: array[keys]) for counts in passes]
 
 
-def _mapped(counts: Counts, change: Callable[[Floats], Any]) -> Counts:
-    arrays = ("trials", "present", "plus", "fake")
+def _mapped(counts: KeyCounts, change: Callable[[Floats], Any]) -> KeyCounts:
+    arrays = ("trials", "present", "plus", "dummy")
     return replace(counts, **{name: change(getattr(counts, name)) for name in arrays})
 
 
@@ -139,7 +139,7 @@ def _binomial(hits: Floats, trials: Floats, chance: Floats) -> Floats:
     return np.asarray(hits * np.log(chance) + (trials - hits) * np.log(1 - chance))
 
 
-def _sharpness(counts: Counts, users: int) -> Floats:
+def _sharpness(counts: KeyCounts, users: int) -> Floats:
     """(keys,) a binomial's variance over the true one.
 
     The frequency wanted is that of these very users. Where all of them answer about a key, their
@@ -151,20 +151,20 @@ def _sharpness(counts: Counts, users: int) -> Floats:
     return np.asarray(1 / np.maximum(1 - variety / (shown * (1 - shown)), 1e-6))
 
 
-def _rough_mean(passes: Sequence[Counts], frequency_error: Floats) -> tuple[Floats, Floats]:
+def _rough_mean(passes: Sequence[KeyCounts], frequency_error: Floats) -> tuple[Floats, Floats]:
     """(keys,) a weighted least-squares mean and its standard error, only to place the grid."""
     f = passes[0].frequency().clip(1e-12, 1)
-    precision, weighted, fake_pull = np.full_like(f, 1e-6), np.zeros_like(f), np.zeros_like(f)
+    precision, weighted, dummy_pull = np.full_like(f, 1e-6), np.zeros_like(f), np.zeros_like(f)
     for counts in passes:
         # Given that the key is shown, the expected sign is slope x mean + offset.
         shown = counts.base + counts.gain * f
-        slope, offset = counts.sign_gain * f / shown, counts.fake * (1 - f) / shown
+        slope, offset = counts.sign_gain * f / shown, counts.dummy * (1 - f) / shown
         smoothed = (counts.plus - counts.minus) / (counts.present + 2)
         weight = counts.present / (1 - smoothed**2)
         precision += weight * slope**2
         weighted += weight * slope * (ratio(counts.plus - counts.minus, counts.present) - offset)
-        fake_pull += weight * slope**2 * counts.base / shown
+        dummy_pull += weight * slope**2 * counts.base / shown
     mean = (weighted / precision).clip(-1, 1)
     # An error in the frequency moves the mean as far as noise dilutes the holders.
-    drift = mean * fake_pull / precision * frequency_error / f
+    drift = mean * dummy_pull / precision * frequency_error / f
     return mean, np.sqrt(1 / precision + drift**2)

@@ -11,7 +11,7 @@ from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import PILOT, Ask, Cost, Estimator, RoundSum, Setting
 from fedfreq.protocols.local import sizes
-from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant, is_whole
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, chosen_variant, is_whole
 from fedfreq.users import Users
 
 VARIANTS = ("response", "unary")
@@ -23,15 +23,15 @@ _LARGEST_EPSILON = 25.0
 class PCKV(KeyValueProtocol):
     """A vector is the users, then every key with "+1", then (with ``values``) with "-1".
 
-    A user pads their pairs to ``cap`` with dummies and draws one. The ``variant`` "unary" answers
+    A user pads their pairs to ``bound`` with dummies and draws one. The ``variant`` "unary" answers
     about every key. "response" names one cell, and a last cell stands for all the dummies.
     "sizes" is the pilot, which tells only how many pairs the user holds. ``lossless`` records
-    that no user can have more than ``cap``.
+    that no user can have more than ``bound``.
     """
 
     epsilon: float
     variant: str = "response"
-    cap: int = 1
+    bound: int = 1
     values: bool = True
     lossless: bool = False
 
@@ -39,7 +39,7 @@ class PCKV(KeyValueProtocol):
         super().__post_init__()
         if not self.epsilon > 0 or self.variant not in (*VARIANTS, "sizes"):
             raise ValueError("PCKV needs an epsilon above 0 and a known variant")
-        if not is_whole(self.cap, 1, self.domain_size):
+        if not is_whole(self.bound, 1, self.domain_size):
             raise ValueError("the cap is from 1 to the number of keys")
 
     @classmethod
@@ -58,15 +58,17 @@ class PCKV(KeyValueProtocol):
             return Ask(past[-1].protocol, cohort)
         pilot = cls(keys, options.epsilon, "sizes", values=setting.domain.has_values)
         if not cls.wants_pilot(setting):
-            cap = 1 if setting.single_item else min(options.max_items or 1, keys)
+            bound = 1 if setting.single_item else min(options.max_items or 1, keys)
         elif not past:
             return Ask(pilot, PILOT)
         elif found := sizes.Sizes.of(past):
-            cap = found.best_cap(lambda cap, users: pilot.padded(cap, variant).variance(users))
+            bound = found.best_bound(
+                lambda bound, users: pilot.padded(bound, variant).variance(users)
+            )
         else:  # nothing is known, so leave nothing out
-            cap = keys
-        lossless = setting.single_item or cap == keys
-        return Ask(replace(pilot.padded(cap, variant), lossless=lossless), 0)
+            bound = keys
+        lossless = setting.single_item or bound == keys
+        return Ask(replace(pilot.padded(bound, variant), lossless=lossless), 0)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
@@ -74,10 +76,10 @@ class PCKV(KeyValueProtocol):
 
         return {**super().estimators(), "mle": pckv_mle}
 
-    def padded(self, cap: int, variant: str = "auto") -> Self:
+    def padded(self, bound: int, variant: str = "auto") -> Self:
         """This protocol with the given cap and variant; for "auto", the one of lower variance."""
         names = VARIANTS if variant == "auto" else (variant,)
-        choices = [replace(self, cap=cap, variant=name) for name in names]
+        choices = [replace(self, bound=bound, variant=name) for name in names]
         return min(choices, key=lambda choice: choice.variance(1))
 
     @property
@@ -106,8 +108,8 @@ class PCKV(KeyValueProtocol):
         if self.variant == "unary":
             shown = self.signs / (growth + 2 * self.signs)
             return 0.5 / (1 - shown), shown
-        padded_keys = self.domain_size + self.cap
-        shown = self.signs / (self.cap * growth + self.signs * padded_keys)
+        padded_keys = self.domain_size + self.bound
+        shown = self.signs / (self.bound * growth + self.signs * padded_keys)
         return padded_keys * shown, shown
 
     def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
@@ -115,7 +117,7 @@ class PCKV(KeyValueProtocol):
             return sizes.encode(users, self.domain_size, self.epsilon, rng)
         size, keys = len(users), self.domain_size
         hidden, shown = self.chances()
-        place = rng.integers(np.maximum(users.sizes, self.cap))
+        place = rng.integers(np.maximum(users.sizes, self.bound))
         noisy = rng.random(size) < hidden
         pairs = (users.start[:-1] + place)[(place < users.sizes) & ~noisy]
         cells = users.item[pairs]
@@ -123,7 +125,7 @@ class PCKV(KeyValueProtocol):
             value = 0.0 if users.value is None else users.value[pairs]
             cells = cells + keys * (rng.uniform(-1, 1, len(pairs)) >= value)
         if self.variant == "response":
-            noise = rng.integers(self.signs * (keys + self.cap), size=np.count_nonzero(noisy))
+            noise = rng.integers(self.signs * (keys + self.bound), size=np.count_nonzero(noisy))
             cells = np.concatenate((cells, noise[noise < self.signs * keys]))
         vector = np.bincount(1 + cells, minlength=self.length)
         vector[0] = size
@@ -153,20 +155,22 @@ class PCKV(KeyValueProtocol):
         shown = self.chances()[1]
         return shown * (1 - shown) / (users * self._gains()[0] ** 2)
 
-    def counts(self, total: Ints) -> Counts:
+    def counts(self, total: Ints) -> KeyCounts:
         keys = self.domain_size
         blocks = total[1 : 1 + self.signs * keys].reshape(-1, keys).astype(float)
         trials = np.full(keys, float(total[0]))
         shown = self.chances()[1]
-        return Counts(trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains())
+        return KeyCounts(
+            trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains()
+        )
 
     def facts(self) -> Mapping[str, Any]:
-        return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.cap}
+        return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.bound}
 
     def _gains(self) -> tuple[float, float]:
         """What a holder adds to the chance of their key, and to its expected sign at value 1."""
         hidden, shown = self.chances()
-        told = (1 - hidden) / self.cap
+        told = (1 - hidden) / self.bound
         return told * (1 - shown if self.variant == "unary" else 1), told * self.values
 
 

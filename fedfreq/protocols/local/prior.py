@@ -39,11 +39,11 @@ def flat(frequencies: Floats, means: Floats) -> Floats:
     return np.outer(np.diff(frequencies), _even(means))
 
 
-def learn(evidence: Floats, keys: Floats, frequencies: Floats, means: Floats) -> Floats:
+def learn(observed: Floats, keys: Floats, frequencies: Floats, means: Floats) -> Floats:
     """Fit a prior by EM to (groups, *cells) likelihoods, each standing for (groups,) ``keys``."""
-    shape = evidence.shape[1:]
-    start = _start(evidence, keys, _power_laws(frequencies), _bells(means))
-    rows = evidence.reshape(len(keys), -1)
+    shape = observed.shape[1:]
+    start = _start(observed, keys, _power_laws(frequencies), _bells(means))
+    rows = observed.reshape(len(keys), -1)
     down, across = _bumps(shape[0]), _bumps(shape[1])
     weights = start
     for _ in range(_STEPS):
@@ -60,23 +60,25 @@ def _even(means: Floats) -> Floats:
     return np.asarray(masses / masses.sum())
 
 
-def _start(evidence: Floats, keys: Floats, laws: Floats, bells: Floats) -> Floats:
+def _start(observed: Floats, keys: Floats, distributions: Floats, bells: Floats) -> Floats:
     """Average the products of a frequency law and a mean's, by how well each fits the evidence.
 
     EM alone would need thousands of steps to learn what many faint keys say together.
     """
-    fit = np.tensordot(keys, np.log(laws @ evidence @ bells.T), 1)
+    fit = np.tensordot(keys, np.log(distributions @ observed @ bells.T), 1)
     belief = np.exp(fit - fit.max())
-    return np.asarray(laws.T @ belief @ bells / belief.sum())
+    return np.asarray(distributions.T @ belief @ bells / belief.sum())
 
 
 def _power_laws(frequencies: Floats) -> Floats:
     """(laws, frequency cells) from nearly all keys rare to most of them common."""
     inner = frequencies[1:-1]
-    laws = np.diff(inner) * ((inner[1:] + inner[:-1]) / 2) ** (_EXPONENTS[:, None] - 1)
-    laws /= laws.sum(axis=1, keepdims=True)
-    laws = np.hstack((laws[:, :1] + 0.01, laws, laws[:, -1:] / 2))  # and the points 0 and 1
-    return np.asarray(laws / laws.sum(axis=1, keepdims=True))
+    distributions = np.diff(inner) * ((inner[1:] + inner[:-1]) / 2) ** (_EXPONENTS[:, None] - 1)
+    distributions /= distributions.sum(axis=1, keepdims=True)
+    distributions = np.hstack(
+        (distributions[:, :1] + 0.01, distributions, distributions[:, -1:] / 2)
+    )  # and the points 0 and 1
+    return np.asarray(distributions / distributions.sum(axis=1, keepdims=True))
 
 
 def _bells(means: Floats) -> Floats:

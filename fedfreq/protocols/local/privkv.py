@@ -11,7 +11,7 @@ import numpy as np
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Ask, Cost, Estimator, RoundSum, Setting
-from fedfreq.protocols.local.counts import Counts, KeyValueProtocol, chosen_variant, lie_odds
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, chosen_variant, flip_odds
 from fedfreq.users import Users
 
 # Shrinks a budget by more than rounding can add to it.
@@ -60,7 +60,7 @@ class PrivKV(KeyValueProtocol):
         return True
 
     @cached_property
-    def fakes(self) -> Floats:
+    def dummy_values(self) -> Floats:
         """(keys,) the value that a user who lacks the key answers with."""
         return np.broadcast_to(0.0, self.domain_size)
 
@@ -69,14 +69,14 @@ class PrivKV(KeyValueProtocol):
         size = len(users)
         key = rng.integers(self.domain_size, size=size)
         holders, pairs = _find(users, key)
-        present = rng.random(size) < lie_chance(self.key_epsilon)
+        present = rng.random(size) < flip_probability(self.key_epsilon)
         present[holders] ^= True
         block = present.astype(np.int64)
         if self.value_epsilon:
-            value = self.fakes[key]
+            value = self.dummy_values[key]
             value[holders] = 0.0 if users.value is None else users.value[pairs]
             minus = rng.uniform(-1, 1, size) >= value
-            minus ^= rng.random(size) < lie_chance(self.value_epsilon)
+            minus ^= rng.random(size) < flip_probability(self.value_epsilon)
             block += present & minus
         vector = np.bincount(1 + block * self.domain_size + key, minlength=self.length)
         vector[0] = size
@@ -90,18 +90,18 @@ class PrivKV(KeyValueProtocol):
         for a holder, and q1 (1 +- fake (p2 - q2)) / 2 for anyone else. So the largest ratios are
         between two holders, p2 / q2, and between a holder and the rarer sign of a fake.
         """
-        fake = float(np.abs(self.fakes).max())
-        against_fake = self.key_epsilon + _sign_loss(self.value_epsilon, fake)
+        dummy = float(np.abs(self.dummy_values).max())
+        against_fake = self.key_epsilon + _sign_loss(self.value_epsilon, dummy)
         return Cost(float(max(self.value_epsilon, against_fake)))
 
-    def counts(self, total: Ints) -> Counts:
+    def counts(self, total: Ints) -> KeyCounts:
         blocks = total[1:].reshape(-1, self.domain_size).astype(float)
-        lie, sign_kept = lie_chance(self.key_epsilon), math.tanh(self.value_epsilon / 2)
-        return Counts(
+        lie, sign_kept = flip_probability(self.key_epsilon), math.tanh(self.value_epsilon / 2)
+        return KeyCounts(
             trials=blocks.sum(axis=0),
             present=blocks[1:].sum(axis=0),
             plus=blocks[1],
-            fake=lie * sign_kept * self.fakes,
+            dummy=lie * sign_kept * self.dummy_values,
             base=lie,
             gain=1 - 2 * lie,
             sign_gain=(1 - lie) * sign_kept,
@@ -133,22 +133,22 @@ def frequency_variance(
     users: float, keys: int, epsilon: float, budget: str = "tight", values: bool = True
 ) -> float:
     """The variance of the unbiased estimate of a rare key's frequency."""
-    lie = lie_chance(split(epsilon, budget, values)[0])
+    lie = flip_probability(split(epsilon, budget, values)[0])
     return keys / users * lie * (1 - lie) / (1 - 2 * lie) ** 2
 
 
-def lie_chance(epsilon: float) -> float:
+def flip_probability(epsilon: float) -> float:
     """1 / (1 + e^epsilon), in a form that cannot overflow."""
-    return lie_odds(epsilon) / (1 + lie_odds(epsilon))
+    return flip_odds(epsilon) / (1 + flip_odds(epsilon))
 
 
-def _sign_loss(value_epsilon: float, fake: float) -> float:
+def _sign_loss(value_epsilon: float, dummy: float) -> float:
     """The log of a holder's best chance of a sign, p2, over a fake's worst."""
-    if fake == 1:
+    if dummy == 1:
         return value_epsilon
     if value_epsilon < 1:  # the same, without the cancellation
-        return -math.log1p((1 + fake) / 2 * math.expm1(-value_epsilon))
-    return -math.log((1 - fake + (1 + fake) * math.exp(-value_epsilon)) / 2)
+        return -math.log1p((1 + dummy) / 2 * math.expm1(-value_epsilon))
+    return -math.log((1 - dummy + (1 + dummy) * math.exp(-value_epsilon)) / 2)
 
 
 def _find(users: Users, key: Ints) -> tuple[Ints, Ints]:

@@ -18,7 +18,7 @@ PASS_PRICE = 0.05
 
 @dataclass(frozen=True)
 class PrivKVM(PrivKV):
-    """Pass ``index`` (from 0) of at most ``passes``. No ``fake_means`` stands for all 0.
+    """Pass ``index`` (from 0) of at most ``passes``. No ``dummy_means`` stands for all 0.
 
     The ``variant`` "real" makes every pass, "adaptive" stops once the means settle, and "virtual"
     makes one and leaves the rest to `mle`. Each pass draws fresh coins, so their costs add.
@@ -27,11 +27,14 @@ class PrivKVM(PrivKV):
     variant: str = "real"
     passes: int = 1
     index: int = 0
-    fake_means: tuple[float, ...] = ()
+    dummy_means: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.fakes.shape != (self.domain_size,) or not (np.abs(self.fakes) <= 1).all():
+        if (
+            self.dummy_values.shape != (self.domain_size,)
+            or not (np.abs(self.dummy_values) <= 1).all()
+        ):
             raise ValueError("each key needs one fake mean from -1 to 1")
 
     @classmethod
@@ -57,11 +60,13 @@ class PrivKVM(PrivKV):
             return None
         last, counts = answered[-1]
         means = present_mean(last, counts)
-        if variant == "adaptive" and np.abs(means - last.fakes).mean() <= PASS_PRICE:
+        if variant == "adaptive" and np.abs(means - last.dummy_values).mean() <= PASS_PRICE:
             return None
-        fakes = tuple(means.round(4).tolist())  # four places keep the message short
+        dummy_values = tuple(means.round(4).tolist())  # four places keep the message short
         epsilons = 0.0, epsilon * shares[index]
-        return Ask(cls(len(domain), *epsilons, options.budget, variant, passes, index, fakes), 0)
+        return Ask(
+            cls(len(domain), *epsilons, options.budget, variant, passes, index, dummy_values), 0
+        )
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
@@ -71,8 +76,8 @@ class PrivKVM(PrivKV):
         return {"bayes": bayes, "mle": privkvm_mle}
 
     @cached_property
-    def fakes(self) -> Floats:
-        return np.array(self.fake_means, float) if self.fake_means else np.zeros(self.domain_size)
+    def dummy_values(self) -> Floats:
+        return np.array(self.dummy_means, float) if self.dummy_means else np.zeros(self.domain_size)
 
     def facts(self) -> Mapping[str, Any]:
         passes = self.passes if self.variant == "virtual" else self.index + 1

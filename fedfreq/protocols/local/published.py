@@ -8,59 +8,61 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
-from fedfreq.protocols.local.counts import Counts, ratio
+from fedfreq.protocols.local.counts import KeyCounts, ratio
 from fedfreq.protocols.local.pckv import PCKV
-from fedfreq.protocols.local.privkv import PrivKV, lie_chance
+from fedfreq.protocols.local.privkv import PrivKV, flip_probability
 from fedfreq.protocols.local.privkvm import PrivKVM
-from fedfreq.protocols.local.reading import Reading
+from fedfreq.protocols.local.reports import Reports
 
 EM_TOLERANCE = 1e-4
 
 
-def present_mean(protocol: PrivKV, counts: Counts) -> Floats:
+def present_mean(protocol: PrivKV, counts: KeyCounts) -> Floats:
     """(keys,) the mean value of the reports that show the key, fakes among them."""
     sign_kept = math.tanh(protocol.value_epsilon / 2)
-    return ratio(counts.plus - counts.minus, sign_kept * counts.present, protocol.fakes).clip(-1, 1)
+    return ratio(
+        counts.plus - counts.minus, sign_kept * counts.present, protocol.dummy_values
+    ).clip(-1, 1)
 
 
 def privkv_mle(sums: Sequence[RoundSum[PrivKV]], domain: Domain) -> Estimate:
-    reading = Reading.of(sums)
-    protocol, counts = reading.passes[0]
-    return reading.estimate(counts.frequency().clip(0, 1), present_mean(protocol, counts))
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
+    return reports.estimate(counts.frequency().clip(0, 1), present_mean(protocol, counts))
 
 
 def privkvm_mle(sums: Sequence[RoundSum[PrivKVM]], domain: Domain) -> Estimate:
     """The frequency of the first pass, and the mean of the last."""
-    reading = Reading.of(sums)
-    protocol, first = reading.passes[0]
+    reports = Reports.of(sums)
+    protocol, first = reports.passes[0]
     frequency = first.frequency().clip(0, 1)
-    mean = present_mean(*reading.passes[-1])
+    mean = present_mean(*reports.passes[-1])
     if protocol.variant == "virtual":
         # Each pass would repeat the last one's change, shrunk by the fake share of the reports.
-        fake_share = ratio(first.base * (1 - frequency), first.base + first.gain * frequency)
-        mean = (mean * np.polyval(np.ones(protocol.passes), fake_share)).clip(-1, 1)
-    return reading.estimate(frequency, mean)
+        dummy_share = ratio(first.base * (1 - frequency), first.base + first.gain * frequency)
+        mean = (mean * np.polyval(np.ones(protocol.passes), dummy_share)).clip(-1, 1)
+    return reports.estimate(frequency, mean)
 
 
 def pckv_mle(sums: Sequence[RoundSum[PCKV]], domain: Domain) -> Estimate:
-    reading = Reading.of(sums)
-    protocol, counts = reading.passes[0]
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
     users = max(counts.trials[0], 1)
     unbiased = counts.frequency()
     frequency = unbiased.clip(1 / users, 1)
     # The paper's 2 x 2 system, solved as a sum and a difference, for the users who drew the key.
-    scale = users / protocol.cap
+    scale = users / protocol.bound
     signed = ratio(counts.plus - counts.minus, counts.sign_gain * counts.trials)
     plus, minus = (
         np.clip(scale * (unbiased + sign * signed) / 2, 1, scale * frequency) for sign in (1, -1)
     )
-    return reading.estimate(frequency, (plus - minus) / (scale * frequency))
+    return reports.estimate(frequency, (plus - minus) / (scale * frequency))
 
 
 def em(sums: Sequence[RoundSum[PrivKV]], domain: Domain) -> Estimate:
     """The four-state EM of Horigome, Kikuchi and Yu (2023). Each key stops once it settles."""
-    reading = Reading.of(sums)
-    protocol, counts = reading.passes[0]
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
     seen = np.stack((counts.plus, counts.minus, counts.trials - counts.present), axis=1)
     seen, kind = np.unique(seen, axis=0, return_inverse=True)
     table = em_table(protocol)
@@ -74,12 +76,12 @@ def em(sums: Sequence[RoundSum[PrivKV]], domain: Domain) -> Estimate:
             states[moving] = current
             moving, shares, current = moving[going], shares[going], current[going]
     plus, minus = states[kind.ravel(), :2].T
-    return reading.estimate((plus + minus).clip(0, 1), ratio(plus - minus, plus + minus))
+    return reports.estimate((plus + minus).clip(0, 1), ratio(plus - minus, plus + minus))
 
 
 def em_table(protocol: PrivKV) -> Floats:
     """(4, 3) chances of +1, -1 and absent, from: held +1, held -1, not held +1, not held -1."""
-    q1, q2 = lie_chance(protocol.key_epsilon), lie_chance(protocol.value_epsilon)
+    q1, q2 = flip_probability(protocol.key_epsilon), flip_probability(protocol.value_epsilon)
     p1, p2 = 1 - q1, 1 - q2
     held = [[p1 * p2, p1 * q2, q1], [p1 * q2, p1 * p2, q1]]
     return np.array([*held, [q1 * p2, q1 * q2, p1], [q1 * q2, q1 * p2, p1]])

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
-from fedfreq.protocols.local.counts import lie_odds
+from fedfreq.protocols.local.counts import flip_odds
 from fedfreq.users import Users
 
 # Past the last bin that stands out, each is expected to hold this share of the one before: a tail
@@ -33,7 +33,7 @@ def encode(users: Users, keys: int, epsilon: float, rng: np.random.Generator) ->
 
 
 def _noise_chance(bins: int, epsilon: float) -> float:
-    odds = lie_odds(epsilon)
+    odds = flip_odds(epsilon)
     return bins * odds / (1 + (bins - 1) * odds)
 
 
@@ -72,37 +72,37 @@ class Sizes:
         """(bins - 1,) the usual size in each bin after that of the empty users."""
         return np.sqrt(self.top[1:] * (self.top[:-1] + 1.0))
 
-    def pairs(self, cap: float = math.inf) -> float:
-        """About how many pairs a user holds, counting at most ``cap``."""
-        return float(self.shares[1:] @ np.minimum(self.typical, cap))
+    def pairs(self, bound: float = math.inf) -> float:
+        """About how many pairs a user holds, counting at most ``bound``."""
+        return float(self.shares[1:] @ np.minimum(self.typical, bound))
 
-    def uncapped(self, frequency: Floats, cap: int) -> Floats:
+    def uncapped(self, frequency: Floats, bound: int) -> Floats:
         """A best guess at the (keys,) frequencies before the cap.
 
         A user's chance of holding a key may be the same at any size, or in proportion to it. The
         sums cannot tell which, so this takes the middle: it grows with the square root.
         """
-        return self._undo(frequency, cap, self.typical, 0.5)
+        return self._undo(frequency, bound, self.typical, 0.5)
 
-    def uncapped_at_most(self, frequency: Floats, cap: int) -> Floats:
+    def uncapped_at_most(self, frequency: Floats, bound: int) -> Floats:
         """The same for a key that large users favour, with all users at the top of their bin."""
-        return self._undo(frequency, cap, self.top[1:].astype(float), 1.5)
+        return self._undo(frequency, bound, self.top[1:].astype(float), 1.5)
 
-    def _undo(self, frequency: Floats, cap: int, size: Floats, power: float) -> Floats:
+    def _undo(self, frequency: Floats, bound: int, size: Floats, power: float) -> Floats:
         # A user has size^power tries at a key. The chance of a try fixes both the key's frequency
         # and the part of it that the cap keeps.
         chance = np.geomspace(1e-15, 0.999, 200)[:, None]
         holders = self.shares[1:] * -np.expm1(np.log1p(-chance) * size**power)
-        kept = holders @ np.minimum(cap / size, 1)
+        kept = holders @ np.minimum(bound / size, 1)
         factor: Floats = np.interp(frequency, kept, holders.sum(axis=1) / kept)
         return (frequency * factor).clip(0, 1)
 
-    def left_out(self, cap: int) -> float:
+    def left_out(self, bound: int) -> float:
         """The share of all pairs that the cap drops."""
-        return 1 - self.pairs(cap) / self.pairs()
+        return 1 - self.pairs(bound) / self.pairs()
 
-    def best_cap(self, variance: Callable[[int, float], float]) -> int:
-        """The cap of least squared error, given a key's ``variance(cap, users)``.
+    def best_bound(self, variance: Callable[[int, float], float]) -> int:
+        """The cap of least squared error, given a key's ``variance(bound, users)``.
 
         The cap's bias is in proportion to a key's frequency. Those are not known yet, so they are
         taken to follow Zipf's law, or to be all alike where that makes them larger.
@@ -111,5 +111,7 @@ class Sizes:
         zipf = 1 / np.arange(1, keys + 1)
         square = max(np.mean(np.minimum(zipf * pairs / zipf.sum(), 1) ** 2), (pairs / keys) ** 2)
         users = self.users * (1 - PILOT_SHARE) / PILOT_SHARE
-        caps: list[int] = self.top[1:].tolist()
-        return min(caps, key=lambda cap: variance(cap, users) + square * self.left_out(cap) ** 2)
+        bounds: list[int] = self.top[1:].tolist()
+        return min(
+            bounds, key=lambda bound: variance(bound, users) + square * self.left_out(bound) ** 2
+        )

@@ -4,67 +4,67 @@ import numpy as np
 from scipy.special import i0e, i1e
 
 from fedfreq.arrays import Floats, Ints
+from fedfreq.protocols.sketch.counters import SIZE_BOTTOMS, SIZE_TOPS, TYPICAL_SIZES, Counters
 from fedfreq.protocols.sketch.counts import Counts
 from fedfreq.protocols.sketch.prior import Z95
-from fedfreq.protocols.sketch.tallies import SIZE_BOTTOMS, SIZE_TOPS, TYPICAL_SIZES, Tallies
 
 # The range of a true loss over the modelled one, as seen in ratings and in text (docs/decoder.md).
 _LEAST_LOSS, _MOST_LOSS = 0.5, 1.5
 
 
-def clip_gain(tallies: Tallies, width: int) -> float:
+def clip_gain(counters: Counters, width: int) -> float:
     """The share of the average count that a cell shows, when users clip their own cells."""
-    if tallies.sizes is None or tallies.cap == 1 or not tallies.pairs():
+    if counters.sizes is None or counters.bound == 1 or not counters.pairs():
         return 1.0
-    pairs = tallies.believed_sizes() * np.minimum(TYPICAL_SIZES, tallies.cap)
-    return float(np.average(_gains(tallies.cap, width), weights=pairs))
+    pairs = counters.believed_sizes() * np.minimum(TYPICAL_SIZES, counters.bound)
+    return float(np.average(_gains(counters.bound, width), weights=pairs))
 
 
-def unclipped(counts: Counts, tallies: Tallies, rows: int, width: int) -> Counts:
+def unclipped(counts: Counts, counters: Counters, rows: int, width: int) -> Counts:
     """Mend counts that were read with the average gain, and allow for what that cannot know.
 
     The holders of a frequent item have fewer items than the holders of a rare one, so they lose
     less. An item also loses more in a cell that it shares with another frequent item.
     """
-    gain = clip_gain(tallies, width)
+    gain = clip_gain(counters, width)
     if gain == 1 or not counts.value.any():
         return counts
-    kept = _holders(counts.value, tallies) * _keeps(tallies.cap, len(counts.value))
-    value = np.interp(counts.value, kept @ _gains(tallies.cap, width) / gain, kept.sum(axis=1))
-    value = np.where(counts.value < kept[-1].sum(), value, np.minimum(counts.value, tallies.users))
-    mates = np.sum((value / tallies.users) ** 2) / (2 * rows * width)
+    kept = _holders(counts.value, counters) * _keeps(counters.bound, len(counts.value))
+    value = np.interp(counts.value, kept @ _gains(counters.bound, width) / gain, kept.sum(axis=1))
+    value = np.where(counts.value < kept[-1].sum(), value, np.minimum(counts.value, counters.users))
+    mates = np.sum((value / counters.users) ** 2) / (2 * rows * width)
     error = value * np.hypot(1 - gain, Z95 * np.sqrt(mates))
     return Counts(value, counts.below, counts.above).widened(error, error)
 
 
-def uncapped(counts: Counts, tallies: Tallies) -> Counts:
+def uncapped(counts: Counts, counters: Counters) -> Counts:
     """Add to each count the holders who dropped the item because of the cap."""
-    if tallies.sizes is None or tallies.cap >= len(counts.value):
+    if counters.sizes is None or counters.bound >= len(counts.value):
         return counts
-    if counts.value.any() and tallies.believed_sizes()[tallies.cap < SIZE_TOPS].any():
-        counts = _with_losses(counts, tallies)
-    return Counts(counts.value, counts.below, counts.above + _users_of_unknown_size(tallies))
+    if counts.value.any() and counters.believed_sizes()[counters.bound < SIZE_TOPS].any():
+        counts = _with_losses(counts, counters)
+    return Counts(counts.value, counts.below, counts.above + _users_of_unknown_size(counters))
 
 
-def _with_losses(counts: Counts, tallies: Tallies) -> Counts:
+def _with_losses(counts: Counts, counters: Counters) -> Counts:
     """The modelled loss, moved toward rare items, with an interval that doubts the model.
 
     The model's users differ in size alone. Real users with many items lean to rare ones, so a cap
     that cuts only the largest users costs frequent items less than the model says.
     """
     rate = _smoothed(counts)
-    holders, keeps = _holders(rate, tallies), _keeps(tallies.cap, len(rate))
+    holders, keeps = _holders(rate, counters), _keeps(counters.bound, len(rate))
     # Where the cap falls inside a bin of sizes, those users may have lost nothing.
-    drops = np.where(tallies.cap < SIZE_BOTTOMS, 1 - keeps, 0)
+    drops = np.where(counters.bound < SIZE_BOTTOMS, 1 - keeps, 0)
     may_drop = np.where(
-        tallies.cap < SIZE_BOTTOMS, drops, 1 - np.minimum(tallies.cap / SIZE_TOPS, 1)
+        counters.bound < SIZE_BOTTOMS, drops, 1 - np.minimum(counters.bound / SIZE_TOPS, 1)
     )
 
     def loss(count: Floats, dropped: Floats = drops) -> Floats:
         return np.asarray(np.interp(count, holders @ keeps, holders @ dropped))
 
     # How alike in size the owners of all pairs and of dropped pairs are (Bhattacharyya, squared).
-    pairs = tallies.believed_sizes() * TYPICAL_SIZES
+    pairs = counters.believed_sizes() * TYPICAL_SIZES
     alike = (pairs @ np.sqrt(drops)) ** 2 / max(pairs.sum() * (pairs @ drops), 1e-9)
     trust = alike + (1 - alike) * _rarity(rate)  # 1 on average over the pairs
     added = trust * loss(rate)
@@ -88,14 +88,14 @@ def _with_losses(counts: Counts, tallies: Tallies) -> Counts:
     )
 
 
-def _users_of_unknown_size(tallies: Tallies) -> float:
+def _users_of_unknown_size(counters: Counters) -> float:
     """Users who may hold any item, since the noise hides how many they have."""
-    believed = tallies.believed_sizes()
+    believed = counters.believed_sizes()
     if not believed.any():
-        return tallies.users if tallies.sizes_sd else 0.0
+        return counters.users if counters.sizes_sd else 0.0
     bins = np.flatnonzero(believed)[-1] + 1
-    doubt = np.sqrt(tallies.users_sd**2 + tallies.flags_sd**2 + bins * tallies.sizes_sd**2)
-    return max(float(tallies.users - tallies.outside - believed.sum() - 3 * doubt), 0.0)
+    uncertainty = np.sqrt(counters.users_sd**2 + counters.flags_sd**2 + bins * counters.sizes_sd**2)
+    return max(float(counters.users - counters.outside - believed.sum() - 3 * uncertainty), 0.0)
 
 
 def _rarity(rate: Floats) -> Floats:
@@ -126,28 +126,28 @@ def _smoothed(counts: Counts) -> Floats:
     )
 
 
-def _gains(cap: int, width: int) -> Floats:
+def _gains(bound: int, width: int) -> Floats:
     """(sizes,) the mean of a user's clipped cell, at one of their k items.
 
     The other items add a Skellam number S of variance (k - 1) / width, and the mean of
     sign(1 + S) is P(S = 0) + P(S = 1).
     """
-    others = (np.minimum(TYPICAL_SIZES, cap) - 1) / width
+    others = (np.minimum(TYPICAL_SIZES, bound) - 1) / width
     return np.asarray(i0e(others) + i1e(others))
 
 
-def _keeps(cap: int, items: int) -> Floats:
+def _keeps(bound: int, items: int) -> Floats:
     """(sizes,) the chance that a user keeps any one item."""
-    return np.asarray(np.minimum(cap / np.minimum(TYPICAL_SIZES, items), 1))
+    return np.asarray(np.minimum(bound / np.minimum(TYPICAL_SIZES, items), 1))
 
 
-def _holders(rate: Floats, tallies: Tallies) -> Floats:
+def _holders(rate: Floats, counters: Counters) -> Floats:
     """(appeals, sizes) the holders of each size, for items from the rarest to one that all hold.
 
     A user of size k holds an item of appeal a with chance 1 - exp(-reach_k x a). The reaches make
     the chances add up to k, and the appeals give the counts that were seen.
     """
-    users = tallies.believed_sizes()
+    users = counters.believed_sizes()
     seen, items = _levels(rate)
     appeal = seen / (seen @ items)
     appeals, reaches = np.geomspace(1e-12, 1e2, 600), np.geomspace(1e-2, 1e8, 200)
@@ -155,5 +155,5 @@ def _holders(rate: Floats, tallies: Tallies) -> Floats:
         sizes = -np.expm1(-np.outer(reaches, appeal)) @ items
         reach = np.interp(TYPICAL_SIZES, sizes, reaches)
         holders = -np.expm1(-np.outer(appeals, reach)) * users
-        appeal = np.interp(seen, holders @ _keeps(tallies.cap, len(rate)), appeals)
+        appeal = np.interp(seen, holders @ _keeps(counters.bound, len(rate)), appeals)
     return np.asarray(holders)

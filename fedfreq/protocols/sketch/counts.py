@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.sketch.prior import Z95, Evidence
+from fedfreq.protocols.sketch.prior import Z95, Observations
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +18,13 @@ class Counts:
     above: Floats
 
     @classmethod
-    def of(cls, evidence: Evidence) -> Self:
+    def of(cls, observed: Observations) -> Self:
         """Posterior means. A count is whole, so one that is all but certain is rounded."""
-        mean, variance = evidence.moments()
-        low, high = evidence.interval()
+        mean, variance = observed.moments()
+        low, high = observed.interval()
         # No number of items can teach the prior to tell 0 from a count far below the noise.
-        low = np.where(low**2 < evidence.variance / 4, 0, low)
-        certain = (variance < 0.03) & (evidence.variance < 0.03)
+        low = np.where(low**2 < observed.variance / 4, 0, low)
+        certain = (variance < 0.03) & (observed.variance < 0.03)
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
         return cls(mean, mean - low, high - mean)
 

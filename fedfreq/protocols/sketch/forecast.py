@@ -15,14 +15,16 @@ import numpy as np
 from scipy.special import gammaln, ndtr
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.sketch.crowd import Crowd
 from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.workload import Workload
 
 EXACT = 0.02  # under this variance a whole count is read without error
 
 _WHOLE = 12  # counts below this are modelled one by one
 _GROWTH = 1.2
-_CAP_DOUBT = 0.4  # the relative error in reckoning an item's loss from the users' sizes alone
+_LOSS_UNCERTAINTY = (
+    0.4  # the relative error in reckoning an item's loss from the users' sizes alone
+)
 _SCORES = np.linspace(-6, 6, 37)
 _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 
@@ -31,44 +33,52 @@ _CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 class Schedule:
     """How the users are asked.
 
-    noise_excess: a round's noise variance over the accounted one
+    variance_inflation: a round's noise variance over the accounted one
     shared:       all rounds have the same hashes, so their tables add up to one
     pilot:        the pilot's sketch, which takes ``pilot_share`` of the users
     """
 
     rounds: int = 1
-    noise_excess: float = 1.0
+    variance_inflation: float = 1.0
     shared: bool = False
     pilot: Sketch | None = None
     pilot_share: float = 0.0
-    pilot_excess: float = 1.0
+    pilot_inflation: float = 1.0
 
 
 class Forecast:
     """Errors of sketches that have the slots of ``sketch``, and its cap unless one is given."""
 
-    restores_cap = True
+    restores_losses = True
     """The estimator adds back what it reckons that the cap took."""
 
-    def __init__(self, crowd: Crowd, schedule: Schedule, sketch: Sketch, cap: int = 0) -> None:
-        self.crowd, self.schedule, self.cap = crowd, schedule, cap or sketch.cap
+    def __init__(
+        self, workload: Workload, schedule: Schedule, sketch: Sketch, bound: int = 0
+    ) -> None:
+        self.workload, self.schedule, self.bound = workload, schedule, bound or sketch.bound
         self._asked = 1 - schedule.pilot_share
         self._halves = 2 if sketch.values else 1
-        kept = self._asked * crowd.holders(self.cap)
-        self._items = _Law.of(kept, crowd.items, sketch.domain_size)
-        self._slots = _Law.of(kept / self._halves, crowd.items * self._halves, sketch.slots)
+        kept = self._asked * workload.holders(self.bound)
+        self._items = _Distribution.of(kept, workload.items, sketch.domain_size)
+        self._slots = _Distribution.of(
+            kept / self._halves, workload.items * self._halves, sketch.slots
+        )
 
     def noise(self, sketch: Sketch) -> float:
         """The variance of a slot's measurement if nothing collided."""
-        rounds, excess = self.schedule.rounds, self.schedule.noise_excess
-        return rounds * excess * sketch.table_variance / sketch.rows
+        rounds, inflation = self.schedule.rounds, self.schedule.variance_inflation
+        return rounds * inflation * sketch.table_variance / sketch.rows
 
     def variance(self, sketch: Sketch) -> float:
         """The variance of a slot's measurement when the decoder has settled."""
-        if sketch.direct:
+        if sketch.dense:
             return self.noise(sketch)
         cells, (grid, unexplained) = sketch.rows * sketch.width, self._unexplained
-        clipped = self.crowd.pairs(self.cap) * self.crowd.companions(self.cap) / (2 * sketch.width)
+        clipped = (
+            self.workload.pairs(self.bound)
+            * self.workload.companions(self.bound)
+            / (2 * sketch.width)
+        )
         floor = max(self.noise(sketch) + clipped / cells, EXACT)
         # A slot answers each cell with what its other cells say.
         readings = sketch.rows * (1 if self.schedule.shared else self.schedule.rounds)
@@ -88,13 +98,16 @@ class Forecast:
 
     def within(self, sketch: Sketch) -> Callable[[float], float]:
         """The chance that every frequency is right to within a bound, as a function of that."""
-        law, lost = self._items, self._lost
-        variance = np.maximum(self.item_variance(sketch, law.count), 1e-3)
-        error = law.errors(variance) / self._asked
+        distribution, lost = self._items, self._lost
+        variance = np.maximum(self.item_variance(sketch, distribution.count), 1e-3)
+        error = distribution.errors(variance) / self._asked
         further = self._further_variance(sketch)
-        if self.restores_cap:  # scaling a count up scales its error, and rests on a model
-            scale = 1 + lost * self._asked / np.maximum(law.count, 1)
-            error, further = error * scale[:, None], further * scale**2 + (_CAP_DOUBT * lost) ** 2
+        if self.restores_losses:  # scaling a count up scales its error, and rests on a model
+            scale = 1 + lost * self._asked / np.maximum(distribution.count, 1)
+            error, further = (
+                error * scale[:, None],
+                further * scale**2 + (_LOSS_UNCERTAINTY * lost) ** 2,
+            )
         else:
             error = error - lost[:, None]
         # Each score stands for those around it, so smooth over the step to the nearer neighbour.
@@ -102,51 +115,51 @@ class Forecast:
         step = np.minimum(steps[:, 1:], steps[:, :-1])
         error, spread = np.abs(error), np.sqrt(further[:, None] + step**2 / 6 + 1e-4)
         # Nothing tells apart two slots that have the same cells and signs.
-        twins = 0.0 if sketch.direct else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
+        twins = 0.0 if sketch.dense else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
 
-        def chance(bound: float) -> float:
+        def chance(limit: float) -> float:
             # Without noise, a count that is within a half is rounded to the truth.
-            bound = max(bound * self.crowd.users, 0 if sketch.table_variance else 0.5)
-            passes = (ndtr((error - bound) / spread) + ndtr((-error - bound) / spread)) @ _CHANCES
-            passes += twins * (law.count > 2 * bound)
-            return math.exp(law.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)))
+            limit = max(limit * self.workload.users, 0 if sketch.table_variance else 0.5)
+            passes = (ndtr((error - limit) / spread) + ndtr((-error - limit) / spread)) @ _CHANCES
+            passes += twins * (distribution.count > 2 * limit)
+            return math.exp(distribution.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)))
 
         return chance
 
     def largest_error(self, sketch: Sketch, chance: float = 0.5) -> float:
         return error_bound([self], sketch, chance)
 
-    def lost_to_cap(self) -> float:
+    def lost_to_bound(self) -> float:
         """The most that the cap takes from any frequency."""
-        lost = self.crowd.holders() - self.crowd.holders(self.cap)
-        return float(lost.max(initial=0)) / self.crowd.users
+        lost = self.workload.holders() - self.workload.holders(self.bound)
+        return float(lost.max(initial=0)) / self.workload.users
 
     @cached_property
     def _lost(self) -> Floats:
         """(counts,) the holders that an item of each count has lost to the cap."""
-        kept = self.crowd.holders(self.cap)
-        lost = np.append(0, self.crowd.holders() - kept)
+        kept = self.workload.holders(self.bound)
+        lost = np.append(0, self.workload.holders() - kept)
         return np.asarray(np.interp(self._items.count / self._asked, np.append(0, kept), lost))
 
     def _further_variance(self, sketch: Sketch) -> Floats:
         """(counts,) from the noise in the number of users, the pilot's users, and the clip."""
-        crowd, schedule, pilot = self.crowd, self.schedule, self.schedule.pilot
+        workload, schedule, pilot = self.workload, self.schedule, self.schedule.pilot
         count = self._items.count / self._asked
-        frequency = np.minimum(count / crowd.users, 1)
-        users_variance = schedule.rounds * schedule.noise_excess * sketch.users_variance
+        frequency = np.minimum(count / workload.users, 1)
+        users_variance = schedule.rounds * schedule.variance_inflation * sketch.users_variance
         # The others speak for the pilot's users, unless its sum is of the same thing as theirs.
         unseen = count * np.maximum(1 - frequency, 0.05) * schedule.pilot_share / self._asked
-        if pilot and pilot.cap == self.cap:
-            users_variance += schedule.pilot_excess * pilot.users_variance
-            cell = schedule.pilot_excess * pilot.table_variance
-            if not pilot.direct:
-                cell += schedule.pilot_share * crowd.pairs(self.cap) / pilot.width
+        if pilot and pilot.bound == self.bound:
+            users_variance += schedule.pilot_inflation * pilot.users_variance
+            cell = schedule.pilot_inflation * pilot.table_variance
+            if not pilot.dense:
+                cell += schedule.pilot_share * workload.pairs(self.bound) / pilot.width
             reading = self._halves * cell / pilot.rows
             unseen = unseen * reading / np.maximum(unseen + reading, 1e-9)
         else:
             users_variance /= self._asked**2
         variance = unseen + frequency**2 * users_variance
-        if not sketch.direct and (clip := crowd.companions(self.cap) / (2 * sketch.width)):
+        if not sketch.dense and (clip := workload.companions(self.bound) / (2 * sketch.width)):
             # The decoder undoes the clip's average bias. An item's own may be half as much again.
             variance += (count * clip / 2) ** 2
         return np.asarray(variance)
@@ -154,14 +167,16 @@ class Forecast:
     @cached_property
     def _unexplained(self) -> tuple[Floats, Floats]:
         """Logarithms of rising variances, and of the slots' summed squared errors under each."""
-        law, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
-        top = math.log(float(law.items @ law.count**2) + 2)
+        distribution, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
+        top = math.log(float(distribution.items @ distribution.count**2) + 2)
         grid = np.linspace(math.log(EXACT), top, 30)
         left = []
         for variance in np.exp(grid):
-            whole = law.items @ law.errors(variance) ** 2 @ _CHANCES
+            whole = distribution.items @ distribution.errors(variance) ** 2 @ _CHANCES
             # How a count scatters over the rounds is a further unknown in each table.
-            scatter = law.items @ (law.count * variance / (law.count + variance))
+            scatter = distribution.items @ (
+                distribution.count * variance / (distribution.count + variance)
+            )
             left.append(whole / tables + scatter * (1 - 1 / tables))
         return grid, np.log(np.maximum(left, 1e-12))
 
@@ -171,16 +186,16 @@ def error_bound(forecasts: Sequence[Forecast], sketch: Sketch, chance: float) ->
     chances = [forecast.within(sketch) for forecast in forecasts]
     if np.mean([within(0) for within in chances]) >= chance:
         return 0.0
-    low, high = 1e-3 / forecasts[0].crowd.users, 1.0
+    low, high = 1e-3 / forecasts[0].workload.users, 1.0
     while high > 1.003 * low:
-        bound = math.sqrt(low * high)
-        holds = np.mean([within(bound) for within in chances]) >= chance
-        low, high = (low, bound) if holds else (bound, high)
+        limit = math.sqrt(low * high)
+        holds = np.mean([within(limit) for within in chances]) >= chance
+        low, high = (low, limit) if holds else (limit, high)
     return high
 
 
 @dataclass(frozen=True, eq=False)
-class _Law:
+class _Distribution:
     """(counts,) the counts that occur, how many items have each, and its blur in the prior."""
 
     count: Floats
@@ -188,7 +203,7 @@ class _Law:
     blur: Floats
 
     @classmethod
-    def of(cls, expected: Floats, items: Floats, domain_size: int) -> "_Law":
+    def of(cls, expected: Floats, items: Floats, domain_size: int) -> "_Distribution":
         """From (levels,) expected counts, about which real ones scatter as Poisson numbers."""
         whole, small = np.arange(4.0 * _WHOLE), expected < _WHOLE
         rate = np.maximum(expected[small, None], 1e-12)

@@ -19,7 +19,7 @@ _LEAST_NOISE = 0.02  # exact tables get a variance too, far below the step betwe
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class SummedTable:
     """One sum to decode.
 
     cells: (cells,) row after row
@@ -53,7 +53,7 @@ class Graph:
     cells, cell_share, noise, load: (cells,); the load is the number of slots in a cell
     """
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[SummedTable]) -> None:
         sizes = [len(table.cells) for table in tables]
         rows = [table.ports.shape[1] for table in tables]
         users = np.array([[table.users] for table in tables], float)

@@ -8,9 +8,9 @@ import numpy as np
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT, RoundSum
-from fedfreq.protocols.sketch.prior import Evidence, Prior
+from fedfreq.protocols.sketch.counters import Counters
+from fedfreq.protocols.sketch.prior import Observations, Prior
 from fedfreq.protocols.sketch.protocol import Sketch
-from fedfreq.protocols.sketch.tallies import Tallies
 
 
 def users_by_round(sums: Sequence[RoundSum[Sketch]]) -> Floats:
@@ -18,30 +18,34 @@ def users_by_round(sums: Sequence[RoundSum[Sketch]]) -> Floats:
 
     Rounds are weighed by their users, and noise in those weights would bias every count down.
     """
-    users, sd = np.array([(t.users, t.users_sd) for t in (Tallies.of([s]) for s in sums)]).T
+    users, sd = np.array([(t.users, t.users_sd) for t in (Counters.of([s]) for s in sums)]).T
     main = np.array([s.cohort != PILOT for s in sums])
     if main.sum() > 1 and (seen := users[main].var(ddof=1)):
-        mean = Tallies.of([s for s in sums if s.cohort != PILOT]).users / main.sum()
+        mean = Counters.of([s for s in sums if s.cohort != PILOT]).users / main.sum()
         real = max(1 - np.mean(sd[main] ** 2) / seen, 0)
         users[main] = mean + real * (users[main] - users[main].mean())
     return np.asarray(users.clip(users.max() * 1e-9))
 
 
-def sharpened(sums: Sequence[RoundSum[Sketch]]) -> Tallies:
+def sharpened(sums: Sequence[RoundSum[Sketch]]) -> Counters:
     """The tallies. With one item a user, direct tables count the users inside the domain again."""
-    tallies = Tallies.of(sums)
-    if not (tallies.sizes is None and tallies.users_sd and all(s.protocol.direct for s in sums)):
-        return tallies
+    counters = Counters.of(sums)
+    if not (counters.sizes is None and counters.users_sd and all(s.protocol.dense for s in sums)):
+        return counters
     inside = float(sum(s.protocol.table(s.total).sum() for s in sums))
-    noise = sum(s.protocol.slots * s.protocol.table_variance * s.noise_excess for s in sums)
-    counted = tallies.users_sd**2
+    noise = sum(s.protocol.slots * s.protocol.table_variance * s.variance_inflation for s in sums)
+    counted = counters.users_sd**2
     # The users outside are measured twice, and are most often none.
-    weights = np.array([1 / (counted + noise), 1 / tallies.flags_sd**2])
-    measured = np.average([tallies.users - inside, tallies.outside], weights=weights, keepdims=True)
-    prior = Prior.over_counts(0.01 * tallies.users, tallies.users + 4 * tallies.users_sd)
-    outside, doubt = Evidence(measured, 1 / weights.sum(keepdims=True), prior).moments()
+    weights = np.array([1 / (counted + noise), 1 / counters.flags_sd**2])
+    measured = np.average(
+        [counters.users - inside, counters.outside], weights=weights, keepdims=True
+    )
+    prior = Prior.over_counts(0.01 * counters.users, counters.users + 4 * counters.users_sd)
+    outside, uncertainty = Observations(measured, 1 / weights.sum(keepdims=True), prior).moments()
     trust = counted / (counted + noise)
-    users = tallies.users + trust * (inside + outside[0] - tallies.users)
+    users = counters.users + trust * (inside + outside[0] - counters.users)
     return replace(
-        tallies, users=max(users, 1.0), users_sd=math.sqrt(trust * noise + trust**2 * doubt[0])
+        counters,
+        users=max(users, 1.0),
+        users_sd=math.sqrt(trust * noise + trust**2 * uncertainty[0]),
     )

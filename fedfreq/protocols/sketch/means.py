@@ -3,13 +3,13 @@
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.sketch.prior import Z95, Evidence, Prior
+from fedfreq.protocols.sketch.prior import Z95, Observations, Prior
 
 _INFORMATIVE = 0.5  # a mean with a larger variance says too little to teach the prior
 _IN_VALUES = 0.6  # unknown: 0 if an item's values are all alike, 1 if all are at the ends
 
 
-def means(slots: Evidence, items: Evidence) -> tuple[Floats, Floats, Floats]:
+def means(slots: Observations, items: Observations) -> tuple[Floats, Floats, Floats]:
     """(items,) posterior means in [-1, 1], and the ends of their intervals.
 
     ``items`` is the evidence on up + down. The contrast up - down - tilt x (up + down) has noise
@@ -31,13 +31,13 @@ def means(slots: Evidence, items: Evidence) -> tuple[Floats, Floats, Floats]:
         variance = noise + rounding + (square - 2 * mean * tilt + tilt**2) * count_variance
         variance /= count**2
         if (useful := variance < _INFORMATIVE).any():
-            prior = Evidence(measured[useful], variance[useful], prior).learned(10).prior
-        evidence = Evidence(measured, variance, prior)
-        mean, spread = evidence.moments()
+            prior = Observations(measured[useful], variance[useful], prior).learned(10).prior
+        observed = Observations(measured, variance, prior)
+        mean, spread = observed.moments()
         square = mean**2 + spread
     # That is the mean of the law behind an item's values. The few holders of a rare item stray
     # from it, by the part of the rounding's variance that is in the values themselves.
-    low, high = evidence.interval()
+    low, high = observed.interval()
     stray = (
         Z95
         * (1 - spread / variance).clip(0)

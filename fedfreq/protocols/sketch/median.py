@@ -8,8 +8,8 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.sketch.counters import Counters
 from fedfreq.protocols.sketch.protocol import Sketch
-from fedfreq.protocols.sketch.tallies import Tallies
 
 
 def median_counts(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Floats:
@@ -34,13 +34,13 @@ def median_counts(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Floats:
 def median(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Estimate:
     """As published, a pilot only sizes the sketch, so the other rounds speak for its users."""
     main = [s for s in sums if s.cohort >= 0] or sums
-    tallies = Tallies.of(sums)
-    shares = median_counts(main, domain) / Tallies.of(main).users
+    counters = Counters.of(sums)
+    shares = median_counts(main, domain) / Counters.of(main).users
     mean = None
     if domain.has_values:
         up, down = shares[::2], shares[1::2]
         shares = up + down
         mean = np.divide(up - down, shares, out=np.zeros(len(domain)), where=shares > 0).clip(-1, 1)
     return Estimate(
-        tallies.users, shares, mean=mean, facts=tallies.facts(), warnings=tallies.warnings()
+        counters.users, shares, mean=mean, facts=counters.facts(), warnings=counters.warnings()
     )

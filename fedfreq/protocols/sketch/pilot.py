@@ -13,9 +13,9 @@ from scipy.special import ndtr
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT_SHARE, RoundSum
-from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.protocols.sketch.counters import SIZE_TOPS, Counters
 from fedfreq.protocols.sketch.protocol import Sketch
-from fedfreq.protocols.sketch.tallies import SIZE_TOPS, Tallies
+from fedfreq.protocols.workload import Workload
 
 _TAILS = 3000
 _LEVELS = 60
@@ -25,10 +25,10 @@ _MISFIT = 0.3  # how far a size bin may lie from a log-normal law, relatively
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class PilotFit:
     """Crowds that differ in their tails.
 
-    items:  (crowds, levels) the ``Crowd.items`` of each, at the levels ``share``
+    items:  (crowds, levels) the ``Workload.items`` of each, at the levels ``share``
     weight: (crowds,) how likely each is
     sizes_seen: some size bin stands out from the noise, so ``part`` is more than a guess
     """
@@ -41,48 +41,48 @@ class Reading:
     part: Floats
     sizes_seen: bool
 
-    def crowd(self, error: float, caution: float) -> Crowd:
+    def workload(self, error: float, caution: float) -> Workload:
         """The crowd that is harder than the share ``caution`` of the likely ones.
 
         Hardness is that of the instance rule, for an ``error`` in the share of all pairs.
         """
         order = np.argsort(self.items @ np.minimum(self.share, error) ** 2)
         chosen = order[np.searchsorted(self.weight[order].cumsum(), caution)]
-        return Crowd.of(self.users, self.share, self.items[chosen], self.size, self.part)
+        return Workload.of(self.users, self.share, self.items[chosen], self.size, self.part)
 
 
-def read(pilot: RoundSum[Sketch]) -> Reading:
-    sketch, tallies = pilot.protocol, Tallies.of([pilot])
-    users = max(tallies.users, tallies.users_sd)
-    size, part = _sizes(tallies, sketch.domain_size)
-    pairs = max(users * float(part @ np.minimum(size, sketch.cap)), 1)
-    doubt = math.hypot(tallies.users_sd / users, 0.01 if sketch.cap == 1 else 0.05)
+def read(pilot: RoundSum[Sketch]) -> PilotFit:
+    sketch, counters = pilot.protocol, Counters.of([pilot])
+    users = max(counters.users, counters.users_sd)
+    size, part = _sizes(counters, sketch.domain_size)
+    pairs = max(users * float(part @ np.minimum(size, sketch.bound)), 1)
+    uncertainty = math.hypot(counters.users_sd / users, 0.01 if sketch.bound == 1 else 0.05)
     table = sketch.table(pilot.total).astype(float)
-    noise = sketch.table_variance * pilot.noise_excess
-    if sketch.direct:
-        count, items, weight = _direct(table[0], noise, pairs)
+    noise = sketch.table_variance * pilot.variance_inflation
+    if sketch.dense:
+        count, items, weight = _dense(table[0], noise, pairs)
     else:
-        count, items, weight = _hashed(table, noise, pairs, doubt, sketch.slots)
+        count, items, weight = _hashed(table, noise, pairs, uncertainty, sketch.slots)
     halves = 2 if sketch.values else 1  # an item is taken to split evenly between its two slots
     share = np.minimum(halves * count / pairs, 1)
-    seen = tallies.sizes is None or bool(tallies.sizes.max() > _CLEAR_BIN * tallies.sizes_sd)
-    return Reading(users / PILOT_SHARE, share, items / halves, weight, size, part, seen)
+    seen = counters.sizes is None or bool(counters.sizes.max() > _CLEAR_BIN * counters.sizes_sd)
+    return PilotFit(users / PILOT_SHARE, share, items / halves, weight, size, part, seen)
 
 
-def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
+def _sizes(counters: Counters, domain_size: int) -> tuple[Floats, Floats]:
     """(bins,) typical sizes, and the part of the users in each bin.
 
     Bins that the noise hides are filled in from the log-normal laws that fit the others. Half of
     the prior is on every user holding one item.
     """
-    if tallies.sizes is None:
-        outside = max(tallies.outside - 2 * tallies.flags_sd, 0)
-        return np.ones(1), np.array([max(1 - outside / tallies.users, 0)])
+    if counters.sizes is None:
+        outside = max(counters.outside - 2 * counters.flags_sd, 0)
+        return np.ones(1), np.array([max(1 - outside / counters.users, 0)])
     bins = min(int(np.searchsorted(SIZE_TOPS, domain_size)) + 1, len(SIZE_TOPS))
-    tops, seen = np.minimum(SIZE_TOPS[:bins], domain_size), tallies.sizes[:bins]
+    tops, seen = np.minimum(SIZE_TOPS[:bins], domain_size), counters.sizes[:bins]
     size = np.sqrt(tops * np.append(1, tops[:-1] + 1))
-    if not tallies.sizes_sd:
-        return size, seen / tallies.users
+    if not counters.sizes_sd:
+        return size, seen / counters.users
     centre, spread, active = (
         grid.reshape(-1, 1)
         for grid in np.meshgrid(
@@ -90,21 +90,21 @@ def _sizes(tallies: Tallies, domain_size: int) -> tuple[Floats, Floats]:
         )
     )
     below = ndtr((np.log(tops[:-1] + 0.5) - centre) / spread)
-    laws = np.vstack((np.diff(below, prepend=0, append=1), np.eye(1, bins)))
+    distributions = np.vstack((np.diff(below, prepend=0, append=1), np.eye(1, bins)))
     prior = np.append(np.exp(-np.maximum(centre, 0) / 2 - 3 * np.abs(np.log(active))), 0)
     prior[-1] = prior.sum()
-    users = max(tallies.users, tallies.users_sd)
-    expected = laws * np.append(users * active, users)[:, None]
+    users = max(counters.users, counters.users_sd)
+    expected = distributions * np.append(users * active, users)[:, None]
     misfit = expected + (_MISFIT * expected) ** 2
-    variance = misfit + tallies.sizes_sd**2
+    variance = misfit + counters.sizes_sd**2
     # Student's law with four degrees of freedom lets a single bin depart from the curve.
     log = -np.sum(2.5 * np.log1p((seen - expected) ** 2 / (4 * variance)) + np.log(variance) / 2, 1)
     smooth = _normalised(log + np.log(prior)) @ (expected + misfit / variance * (seen - expected))
-    found = np.where(seen > _CLEAR_BIN * tallies.sizes_sd, seen, np.maximum(smooth, 0))
+    found = np.where(seen > _CLEAR_BIN * counters.sizes_sd, seen, np.maximum(smooth, 0))
     return size, found / max(users, found.sum())
 
 
-def _direct(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
+def _dense(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
     """Cells are counts. The faint ones are scaled to share the pairs that the clear ones leave."""
     count = np.maximum(cells, 0.5)
     faint = cells < 3 * math.sqrt(noise) + 1
@@ -114,11 +114,11 @@ def _direct(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, 
 
 
 def _hashed(
-    table: Floats, noise: float, pairs: float, doubt: float, slots: int
+    table: Floats, noise: float, pairs: float, uncertainty: float, slots: int
 ) -> tuple[Floats, Floats, Floats]:
     """(levels,) counts, (crowds, levels) slots at each, and (crowds,) weights.
 
-    ``doubt`` is the relative error in ``pairs``.
+    ``uncertainty`` is the relative error in ``pairs``.
     """
     rows, width = table.shape
     cells = np.abs(table.ravel())
@@ -129,7 +129,7 @@ def _hashed(
     each = heads / max(len(head), 1)
     left = max(pairs - each * head.sum(), 0.02 * pairs)
     rate = np.geomspace(min(left / slots, deviation) / 10, _CLEAR * deviation, _LEVELS)
-    tails = _tails(rate, left, doubt * pairs / left, max(slots - heads, 1))
+    tails = _tails(rate, left, uncertainty * pairs / left, max(slots - heads, 1))
 
     # A cell is a compound Poisson number, so its characteristic function has a closed form.
     angle = np.minimum(np.array([0.3, 0.6, 1.0, 1.5, 2.2, 3.1]) / deviation, math.pi)
@@ -148,7 +148,7 @@ def _hashed(
     return np.append(rate, np.exp(level / 10)), items, weight
 
 
-def _tails(rate: Floats, pairs: float, doubt: float, slots: float) -> Floats:
+def _tails(rate: Floats, pairs: float, uncertainty: float, slots: float) -> Floats:
     """(tails, levels) slots at each rate: power laws that end anywhere, some with a plateau."""
     draw = np.random.default_rng(0).random((6, _TAILS, 1))
     log, ends = np.log(rate), np.log(rate[[0, -1]])
@@ -158,7 +158,9 @@ def _tails(rate: Floats, pairs: float, doubt: float, slots: float) -> Floats:
     plateau = np.exp(-((log - ends[0] - draw[2] * np.ptp(ends)) ** 2) / 0.2)
     mix = np.clip(3 * draw[3] - 1.5, 0, 1)
     # Now and then the frequent slots took more of the pairs than they seemed to.
-    total = pairs * np.where(draw[4] < 0.05, draw[5], 1 + min(2 * doubt, 0.9) * (2 * draw[5] - 1))
+    total = pairs * np.where(
+        draw[4] < 0.05, draw[5], 1 + min(2 * uncertainty, 0.9) * (2 * draw[5] - 1)
+    )
     mass = (1 - mix) * power / power.sum(1)[:, None] + mix * plateau / plateau.sum(1)[:, None]
     items = total * mass / rate
     # The domain has room for only so many: drop the rarest, and give their pairs to the others.

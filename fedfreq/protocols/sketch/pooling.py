@@ -13,7 +13,7 @@ from fedfreq.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Measurements:
     """Measurements in the form that adds up: 1 / variance, and measurement / variance."""
 
     precision: Floats
@@ -34,10 +34,10 @@ class Parts:
     weighted: Floats
 
     @classmethod
-    def of(cls, share: Floats, scatter: Floats, reading: Reading) -> Self:
-        shared = share * reading.precision
+    def of(cls, share: Floats, scatter: Floats, measured: Measurements) -> Self:
+        shared = share * measured.precision
         held = share / (1 + scatter * shared)
-        return cls(held, held * shared, held * reading.weighted)
+        return cls(held, held * shared, held * measured.weighted)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -84,7 +84,7 @@ class Drift:
         return np.asarray(mean.clip(0) + self.common * (mean**2 + variance) + self.own[slots])
 
     def learn(
-        self, slots: Ints, share: Floats, scatter: Floats, rounds: Reading, step: float
+        self, slots: Ints, share: Floats, scatter: Floats, rounds: Measurements, step: float
     ) -> None:
         """Move toward the scatter that the (rounds, slots) readings show beyond two errors."""
         count, variance = Parts.of(share, scatter, rounds).whole().measurement()

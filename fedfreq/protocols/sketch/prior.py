@@ -32,8 +32,8 @@ class Prior:
     mean_range: tuple[float, float] = (-math.inf, math.inf)
 
     @classmethod
-    def over_counts(cls, average: float, most: float, doubt: float = 0.0) -> Self:
-        """Counts up to ``most``, with a count^-2 tail and the mean ``average`` +- ``doubt``."""
+    def over_counts(cls, average: float, most: float, uncertainty: float = 0.0) -> Self:
+        """Counts up to ``most``, with a count^-2 tail and a mean of about ``average``."""
         steps = np.ceil(np.log(max(most / _EXACT_COUNTS, 1)) / np.log(_GROWTH))
         centre = np.append(
             np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
@@ -42,12 +42,12 @@ class Prior:
         variance = np.where(centre < _EXACT_COUNTS, 0, (0.55 * gap) ** 2)
         edges = np.concatenate(([0], (centre[1:] + centre[:-1]) / 2, centre[-1:]))
         # Lomax laws of many scales; take the one whose mean is nearest.
-        typical = max(average, doubt / 2)
+        typical = max(average, uncertainty / 2)
         scales = typical * np.geomspace(1e-2, 1e2, 200)[:, None]
         weights = -np.diff(1 / (1 + edges / scales))
         weights /= weights.sum(axis=1, keepdims=True)
         guess = weights[np.abs(weights @ centre - typical).argmin()]
-        mean_range = (0.99 * average - doubt, 1.01 * average + doubt)
+        mean_range = (0.99 * average - uncertainty, 1.01 * average + uncertainty)
         return cls(centre, variance, guess, 2 * guess, mean_range)
 
     @classmethod
@@ -60,8 +60,8 @@ class Prior:
     def of_share(self, share: float) -> Self:
         """A first guess at the counts among a share of the users, who may be unlike the rest."""
         low, high = self.mean_range
-        doubt = math.sqrt(share) * (high - low) / 2
-        return self.over_counts(share * (low + high) / 2, self.centre[-1], doubt)
+        uncertainty = math.sqrt(share) * (high - low) / 2
+        return self.over_counts(share * (low + high) / 2, self.centre[-1], uncertainty)
 
     @property
     def mean(self) -> float:
@@ -72,7 +72,7 @@ class Prior:
         return float(self.centre[np.searchsorted(self.weight.cumsum(), 0.5)])
 
 
-class Evidence:
+class Observations:
     """Measurements with normal errors of known variance, of any one shape, under a prior.
 
     A posterior depends on those two numbers only, so close pairs are put in one bin and the

@@ -14,9 +14,9 @@ from functools import reduce
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
-from fedfreq.protocols.sketch.graph import Graph, Table, gross, net, signed, unsigned
-from fedfreq.protocols.sketch.pooling import Drift, Parts, Reading
-from fedfreq.protocols.sketch.prior import Evidence, Prior
+from fedfreq.protocols.sketch.graph import Graph, SummedTable, gross, net, signed, unsigned
+from fedfreq.protocols.sketch.pooling import Drift, Measurements, Parts
+from fedfreq.protocols.sketch.prior import Observations, Prior
 
 _STEP = 0.7  # how far a pass moves each belief; whole steps oscillate
 _LEAST_PASSES, _MOST_PASSES = 7, 60
@@ -31,7 +31,7 @@ _OUTLIER, _TAIL = 8.0, 3.0
 _STUCK, _RESTARTS = 11.0, 2  # a squared score that settled beliefs should not leave
 
 
-def propagate(tables: Sequence[Table], prior: Prior, first: bool = False) -> Evidence:
+def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) -> Observations:
     """The evidence on each slot's count over all the tables, or in the ``first`` alone.
 
     ``prior`` is the first guess at the counts over all the tables.
@@ -40,7 +40,7 @@ def propagate(tables: Sequence[Table], prior: Prior, first: bool = False) -> Evi
     if graph.tables == 1 and not graph.crowded.any():
         counts = signed(graph.cells)[tables[0].ports].mean(axis=1)
         variance = graph.noise[0] / len(graph.table_of_row)
-        return Evidence(counts, np.full(len(counts), variance), prior).learned(50)
+        return Observations(counts, np.full(len(counts), variance), prior).learned(50)
     beliefs = _Beliefs(graph, prior)
     joint = beliefs.settle()
     if graph.tables == 1:
@@ -54,8 +54,8 @@ def propagate(tables: Sequence[Table], prior: Prior, first: bool = False) -> Evi
         measured = np.sum([each.measured for each in apart], axis=0)
         variance = np.sum([each.variance for each in apart], axis=0)
         if np.median(variance) < beliefs.misfit.max() * np.median(joint.variance):
-            return apart[0] if first else Evidence(measured, variance, prior).learned(50)
-    return Evidence(*beliefs.in_first_table(), guesses[0]).learned(50) if first else joint
+            return apart[0] if first else Observations(measured, variance, prior).learned(50)
+    return Observations(*beliefs.in_first_table(), guesses[0]).learned(50) if first else joint
 
 
 class _Beliefs:
@@ -85,33 +85,33 @@ class _Beliefs:
         self.variance += 4 * np.median((square / graph.load.clip(1))[graph.load > 0]) + prior.mean
         self._update_cells()
 
-    def settle(self) -> Evidence:
-        evidence = self._converge()
+    def settle(self) -> Observations:
+        observed = self._converge()
         for _ in range(_RESTARTS):
             if not self._free_outvoted():
                 break
-            evidence = self._converge()
-        return evidence
+            observed = self._converge()
+        return observed
 
-    def _converge(self) -> Evidence:
+    def _converge(self) -> Observations:
         """Return the last evidence that claims no more pairs than there are, or the nearest.
 
         In a table that is far too small, slots take turns to claim the same users.
         """
         levels, best, least = [], None, math.inf
         for passes in range(1, _MOST_PASSES + 1):
-            evidence = self._update_slots()
-            mean, variance = evidence.moments()
+            observed = self._update_slots()
+            mean, variance = observed.moments()
             top = mean.argmax()
-            still = (mean[top] - self.mean[top]) ** 2 < evidence.variance[top]
-            self._update_beliefs(evidence.prior, mean, variance)
+            still = (mean[top] - self.mean[top]) ** 2 < observed.variance[top]
+            self._update_beliefs(observed.prior, mean, variance)
             self._update_cells()
             if (claimed := max(mean.mean() / self.prior.mean_range[1], 1.25)) <= least:
-                best, least = evidence, claimed
+                best, least = observed, claimed
             levels.append(np.log(self.cell_variance).mean())
             if passes >= _LEAST_PASSES and still and np.ptp(levels[-3:]) < _SETTLED:
                 break
-        return best or evidence
+        return best or observed
 
     def _free_outvoted(self) -> bool:
         """Reopen the counts that most cells of a table still ask for; say if there are any.
@@ -148,7 +148,7 @@ class _Beliefs:
         weighted = pull + precision * share * self.mean
         precision[self.clear] = self.by_table.precision[table]
         weighted[self.clear] = self.by_table.weighted[table]
-        return Parts.of(share, scatter, Reading(precision, weighted))
+        return Parts.of(share, scatter, Measurements(precision, weighted))
 
     def _update_cells(self) -> None:
         graph, clear, share = self.graph, self.clear, self.graph.cell_share
@@ -169,17 +169,17 @@ class _Beliefs:
         surprise = np.maximum(graph.crowded * share * square / (_OUTLIER * variance), 1)
         self.cell_variance = variance * surprise / (1 + _TAIL / _OUTLIER * np.log(surprise))
 
-    def _update_slots(self) -> Evidence:
+    def _update_slots(self) -> Observations:
         """Measure every slot as if it were faint, then the clear ones edge by edge."""
         graph, share = self.graph, self.graph.cell_share
         variance = 1 / graph.collect_unsigned(share**2 / self.cell_variance)
         pull = graph.collect_signed(share * self.residual / self.cell_variance)
         measured = self.mean + variance * pull
-        self._choose_clear(Evidence(measured, variance, self.prior))
+        self._choose_clear(Observations(measured, variance, self.prior))
 
         clear = self.clear
         scatter = self.drift.scatter(self.mean[clear], self.variance[clear], clear)
-        self.by_table = Reading(*np.empty((2, graph.tables, len(clear))))
+        self.by_table = Measurements(*np.empty((2, graph.tables, len(clear))))
         cells = np.stack((self.cell_variance, self.misfit, graph.noise, self.residual), axis=1)
         size = max(_EDGES_AT_ONCE // len(self.ports), 1)
         for some in (slice(first, first + size) for first in range(0, len(clear), size)):
@@ -187,31 +187,31 @@ class _Beliefs:
             cell_variance, misfit, noise, residual = np.moveaxis(cells.take(ports >> 1, 0), -1, 0)
             residual = residual * (1 - 2 * (ports & 1))
             precision = 1 / np.maximum(cell_variance - misfit * self.edge_variance[:, some], noise)
-            edges = Reading(precision, precision * (residual + self.edge_mean[:, some]))
+            edges = Measurements(precision, precision * (residual + self.edge_mean[:, some]))
             self._answer_cells(some, edges, scatter[some])
         whole = Parts.of(graph.share, scatter, self.by_table).whole()
         measured[clear], variance[clear] = whole.measurement()
         if graph.tables > 1:
             self.drift.learn(clear, graph.share, scatter, self.by_table, _STEP)
-        return Evidence(measured, variance, self.prior).learned(5)
+        return Observations(measured, variance, self.prior).learned(5)
 
-    def _answer_cells(self, some: slice, edges: Reading, scatter: Floats) -> None:
+    def _answer_cells(self, some: slice, edges: Measurements, scatter: Floats) -> None:
         graph, table = self.graph, self.graph.table_of_row
-        tables = Reading(graph.by_table(edges.precision), graph.by_table(edges.weighted))
+        tables = Measurements(graph.by_table(edges.precision), graph.by_table(edges.weighted))
         self.by_table.precision[:, some] = tables.precision
         self.by_table.weighted[:, some] = tables.weighted
-        rest = Reading(
+        rest = Measurements(
             np.maximum(tables.precision[table] - edges.precision, 1e-12 * edges.precision),
             tables.weighted[table] - edges.weighted,
         )
         if graph.tables == 1:
             spread = 1 / rest.precision
-            mean, variance = Evidence(rest.weighted * spread, spread, self.prior).moments()
+            mean, variance = Observations(rest.weighted * spread, spread, self.prior).moments()
         else:
             share = graph.share[table]
             part = Parts.of(share, scatter, rest)
             whole = part + Parts.of(graph.share, scatter, tables).others(table)
-            mean, variance = Evidence(*whole.measurement(), self.prior).moments()
+            mean, variance = Observations(*whole.measurement(), self.prior).moments()
             # A count that now seems to be 0 does not scatter; one that has grown scatters more.
             now = self.drift.scatter(mean, variance, self.clear[some])
             mean, variance = part.given(whole, mean, variance, np.minimum(now, scatter))
@@ -227,11 +227,11 @@ class _Beliefs:
         echo = self.residual * np.minimum(faint / self.cell_variance, 1)
         self.echo += _STEP * (echo - self.echo)
 
-    def _choose_clear(self, evidence: Evidence) -> None:
+    def _choose_clear(self, observed: Observations) -> None:
         graph = self.graph
-        mean, variance = evidence.moments()
+        mean, variance = observed.moments()
         square = np.maximum(variance, self.variance) + (mean - self.prior.median) ** 2
-        weight = square / evidence.variance
+        weight = square / observed.variance
         clear = np.flatnonzero(weight * graph.share.max() > _FAINT)
         if len(clear) > (most := _CLEAR_PER_CELL * graph.largest + 500):
             clear = np.sort(clear[np.argpartition(weight[clear], -most)[-most:]])

@@ -9,10 +9,10 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
-from fedfreq.options import MAX_CAP, MAX_CELLS
+from fedfreq.options import MAX_BOUND, MAX_CELLS
 from fedfreq.privacy.accounting import Moves, calibrate, epsilon_spent
 from fedfreq.protocols.base import Ask, Cost, Estimator, Protocol, RoundSum, Setting
-from fedfreq.protocols.sketch import hashing, tallies
+from fedfreq.protocols.sketch import counters, hashing
 from fedfreq.summation import BREACH
 from fedfreq.users import Users
 
@@ -22,14 +22,14 @@ class Sketch(Protocol):
     """A vector is the tallies, then a table of ``rows`` x ``width`` cells.
 
     A slot is an item or, with ``values``, 2 x item for its value rounded up to +1 and
-    2 x item + 1 for it rounded down to -1. A ``direct`` table has one row and one cell a slot.
+    2 x item + 1 for it rounded down to -1. A ``dense`` table has one row and one cell a slot.
     ``sizes`` adds the tally of how many items users hold. Variances are those of a round's sum.
     """
 
     rows: int
     width: int
-    cap: int = 1
-    direct: bool = False
+    bound: int = 1
+    dense: bool = False
     values: bool = False
     sizes: bool = False
     bucket_salt: int = 0
@@ -42,9 +42,9 @@ class Sketch(Protocol):
     def __post_init__(self) -> None:
         if min(self.rows, self.width) < 1 or self.rows * self.width > MAX_CELLS:
             raise ValueError(f"a sketch holds 1 to {MAX_CELLS:,} cells")
-        if not 1 <= self.cap <= MAX_CAP or self.rows > 64:
-            raise ValueError(f"a sketch has at most 64 rows and a cap from 1 to {MAX_CAP}")
-        if self.direct and (self.rows, self.width) != (1, self.slots):
+        if not 1 <= self.bound <= MAX_BOUND or self.rows > 64:
+            raise ValueError(f"a sketch has at most 64 rows and a cap from 1 to {MAX_BOUND}")
+        if self.dense and (self.rows, self.width) != (1, self.slots):
             raise ValueError("a direct table has one row and one cell a slot")
 
     @classmethod
@@ -72,16 +72,16 @@ class Sketch(Protocol):
 
     @property
     def length(self) -> int:
-        return tallies.cells(self.sizes) + self.rows * self.width
+        return counters.cells(self.sizes) + self.rows * self.width
 
     def table(self, total: Ints) -> Ints:
         """The (rows, width) table in a vector."""
-        return total[tallies.cells(self.sizes) :].reshape(self.rows, self.width)
+        return total[counters.cells(self.sizes) :].reshape(self.rows, self.width)
 
     def places(self, domain: Domain, slots: Ints | None = None) -> tuple[Ints, Ints]:
         """The (rows, slots) buckets and signs of the given slots, by default all."""
         slots = np.arange(self.slots) if slots is None else slots
-        if self.direct:
+        if self.dense:
             return slots[None], np.ones((1, len(slots)), np.int64)
         prints = domain.fingerprints[slots >> self.values]
         if self.values:
@@ -92,21 +92,21 @@ class Sketch(Protocol):
         )
 
     def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
-        kept = users.capped(self.cap, rng)
+        kept = users.capped(self.bound, rng)
         slots = kept.item
         if self.values:
             assert kept.value is not None
             slots = 2 * slots + (rng.uniform(-1, 1, len(slots)) >= kept.value)
-        if self.direct:  # a user's items are distinct, so there is nothing to clip
+        if self.dense:  # a user's items are distinct, so there is nothing to clip
             table = np.bincount(slots, minlength=self.slots)
         else:
             table = self._hashed(kept, slots, domain)
-        return np.concatenate((tallies.encode(users, self.sizes, self.values, rng), table))
+        return np.concatenate((counters.encode(users, self.sizes, self.values, rng), table))
 
     def _hashed(self, users: Users, slots: Ints, domain: Domain) -> Ints:
         """(rows x width,) the sum of the users' tables, each clipped to [-1, 1]."""
         size = self.rows * self.width
-        alone = self.cap == 1 or users.sizes.max(initial=0) <= 1
+        alone = self.bound == 1 or users.sizes.max(initial=0) <= 1
         copies = np.ones(1, np.int64)
         if alone and len(slots) > self.slots // 8:  # hash each slot once
             counts = np.bincount(slots)
@@ -126,25 +126,25 @@ class Sketch(Protocol):
         if not self.table_variance:
             return None
         variance = np.full(self.length, float(self.table_variance))
-        variance[: tallies.cells(self.sizes)] = self.sizes_variance
-        variance[tallies.USERS] = self.users_variance
-        variance[[tallies.OUTSIDE, tallies.CLIPPED]] = self.flags_variance
+        variance[: counters.cells(self.sizes)] = self.sizes_variance
+        variance[counters.USERS] = self.users_variance
+        variance[[counters.OUTSIDE, counters.CLIPPED]] = self.flags_variance
         return variance
 
     def moves(self, adjacency: str) -> tuple[Moves, ...]:
         """How far one user can move the sum. This is the privacy argument.
 
         A vector is a sum over users, each of whose parts depends on that user's rows and fresh
-        coins alone. For any coins, the cap and the clip leave a user at most ``cap`` cells of
+        coins alone. For any coins, the cap and the clip leave a user at most ``bound`` cells of
         +1 or -1 in each row. They add 1 to the count, 0 or 1 to each flag, and 1 to at most one
         size. Replacing a user takes one such part away and adds another: the count stays, each
         flag still moves by at most 1, and two moves stack where signs are opposed.
         """
         replacing = adjacency == "replace"
         parts = 2 if replacing else 1
-        touched = self.rows * min(self.cap, self.width, self.domain_size)
+        touched = self.rows * min(self.bound, self.width, self.domain_size)
         moves = (
-            Moves(self.table_variance, parts * touched, may_stack=replacing and not self.direct),
+            Moves(self.table_variance, parts * touched, may_stack=replacing and not self.dense),
             Moves(self.users_variance, 0 if replacing else 1),
             Moves(self.flags_variance, 2 if self.values else 1),
             Moves(self.sizes_variance, parts if self.sizes else 0),
@@ -183,7 +183,7 @@ class Sketch(Protocol):
         return {
             "rows": self.rows,
             "width": self.width,
-            "one_cell_an_item": self.direct,
-            "max_items": self.cap,
+            "one_cell_an_item": self.dense,
+            "max_items": self.bound,
             "noise_sigma": math.sqrt(self.table_variance),
         }

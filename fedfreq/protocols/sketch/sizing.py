@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedfreq.options import MAX_CAP, MAX_CELLS
-from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.options import MAX_BOUND, MAX_CELLS
+from fedfreq.protocols.sketch.counters import SIZE_TOPS
 from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule, error_bound
 from fedfreq.protocols.sketch.protocol import Sketch
-from fedfreq.protocols.sketch.tallies import SIZE_TOPS
+from fedfreq.protocols.workload import Workload
 
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
@@ -25,9 +25,9 @@ Build = Callable[[int, int, int], Sketch]
 """The noised sketch for (rows, width, cap), which is direct if that takes no more cells."""
 
 
-def caps(domain_size: int) -> list[int]:
+def bounds(domain_size: int) -> list[int]:
     """The caps worth trying: the tops of the bins in which sizes are tallied."""
-    return sorted({min(int(top), domain_size, MAX_CAP) for top in SIZE_TOPS})
+    return sorted({min(int(top), domain_size, MAX_BOUND) for top in SIZE_TOPS})
 
 
 def clip_width(companions: float) -> int:
@@ -37,77 +37,79 @@ def clip_width(companions: float) -> int:
 
 @dataclass(frozen=True)
 class Sizer:
-    crowd: Crowd
+    workload: Workload
     schedule: Schedule
     build: Build
     rows: int
 
-    def largest(self, cap: int) -> Sketch:
+    def largest(self, bound: int) -> Sketch:
         """One cell an item. No domain has more slots than a sketch has room for."""
-        return self.build(1, MAX_CELLS, cap)
+        return self.build(1, MAX_CELLS, bound)
 
-    def best_cap(self, width: int | None = None) -> int:
+    def best_bound(self, width: int | None = None) -> int:
         """The cap with the least error: noise grows as its root, while fewer items are lost."""
         unit = self.build(self.rows, width, 1) if width else self.largest(1)
         best, least, worse = 1, math.inf, 0
-        for cap in caps(unit.domain_size):
-            sketch = replace(unit, cap=cap, table_variance=cap * unit.table_variance)
-            forecast = Forecast(self.crowd, self.schedule, sketch)
+        for bound in bounds(unit.domain_size):
+            sketch = replace(unit, bound=bound, table_variance=bound * unit.table_variance)
+            forecast = Forecast(self.workload, self.schedule, sketch)
             error = forecast.largest_error(sketch)
             if error < 0.99 * least:
-                best, least = cap, error
-            elif forecast.lost_to_cap() < 0.1 * least and (worse := worse + 1) == 2:
+                best, least = bound, error
+            elif forecast.lost_to_bound() < 0.1 * least and (worse := worse + 1) == 2:
                 break
         return best
 
-    def ample(self, cap: int) -> Sketch:
+    def ample(self, bound: int) -> Sketch:
         """The sketch past which more cells buy little.
 
         Collisions then add a quarter to the variance of the noise, or so little that the largest
         error is a tenth of the top count's own sampling deviation (and is 4 deviations).
         """
-        direct = self.largest(cap)
-        forecast = Forecast(self.crowd, self.schedule, direct)
-        top = min(self.crowd.holders(cap).max(initial=0), self.crowd.users / 4)
+        dense = self.largest(bound)
+        forecast = Forecast(self.workload, self.schedule, dense)
+        top = min(self.workload.holders(bound).max(initial=0), self.workload.users / 4)
         slack = max(top / 40**2, 2 * EXACT)
 
         def enough(sketch: Sketch) -> bool:
             settled = (
                 forecast.variance(sketch) <= (1 + _COLLISIONS) * forecast.noise(sketch) + slack
             )
-            return settled and forecast.largest_error(sketch, SURE) <= bound
+            return settled and forecast.largest_error(sketch, SURE) <= limit
 
-        bound = 2 * forecast.largest_error(direct, SURE) + 8 * math.sqrt(slack) / self.crowd.users
+        limit = 2 * forecast.largest_error(dense, SURE) + 8 * math.sqrt(slack) / self.workload.users
         # Within a factor of two, one cell an item is worth its bytes: it has no collisions at all.
-        return self._narrowest(cap, enough, direct.slots // 2) or direct
+        return self._narrowest(bound, enough, dense.slots // 2) or dense
 
-    def for_target(self, cap: int, target: float, crowds: Sequence[Crowd]) -> tuple[Sketch, float]:
+    def for_target(
+        self, bound: int, target: float, workloads: Sequence[Workload]
+    ) -> tuple[Sketch, float]:
         """The smallest sketch that meets the target, or else the most accurate one, and the least
-        target that can be met. ``crowds`` are equally likely.
+        target that can be met. ``workloads`` are equally likely.
         """
-        direct = self.largest(cap)
-        forecasts = [Forecast(crowd, self.schedule, direct) for crowd in crowds]
+        dense = self.largest(bound)
+        forecasts = [Forecast(workload, self.schedule, dense) for workload in workloads]
 
-        def holds(sketch: Sketch, margin: float, bound: float) -> bool:
+        def holds(sketch: Sketch, margin: float, limit: float) -> bool:
             narrower = replace(sketch, width=round(sketch.width / margin))
             return bool(
-                np.mean([forecast.within(narrower)(bound) for forecast in forecasts]) >= SURE
+                np.mean([forecast.within(narrower)(limit) for forecast in forecasts]) >= SURE
             )
 
         def enough(sketch: Sketch) -> bool:
             margin = 1 if self.schedule.rounds == 1 else _ROUNDS_MARGIN
             return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
 
-        reachable = min(_SHORTFALL * error_bound(forecasts, direct, SURE), 1.0)
-        found = self._narrowest(cap, enough, direct.slots - 1) if reachable <= target else None
-        return found or direct, reachable
+        reachable = min(_SHORTFALL * error_bound(forecasts, dense, SURE), 1.0)
+        found = self._narrowest(bound, enough, dense.slots - 1) if reachable <= target else None
+        return found or dense, reachable
 
-    def _narrowest(self, cap: int, enough: Callable[[Sketch], bool], cells: int) -> Sketch | None:
-        low = max(clip_width(self.crowd.companions(cap)), _FEWEST_CELLS // self.rows)
+    def _narrowest(self, bound: int, enough: Callable[[Sketch], bool], cells: int) -> Sketch | None:
+        low = max(clip_width(self.workload.companions(bound)), _FEWEST_CELLS // self.rows)
         high = cells // self.rows
-        if low > high or not enough(widest := self.build(self.rows, high, cap)):
+        if low > high or not enough(widest := self.build(self.rows, high, bound)):
             return None
         while high > 1.03 * low:
             width = round(math.sqrt(low * high))
             low, high = (low, width) if enough(replace(widest, width=width)) else (width, high)
-        return self.build(self.rows, high, cap)
+        return self.build(self.rows, high, bound)

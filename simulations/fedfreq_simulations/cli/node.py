@@ -37,7 +37,7 @@ def ledger(
     entries = Ledger(path).entries()
     queries: dict[tuple[str, int], list[Any]] = {}
     for entry in entries:
-        queries.setdefault((entry.query, entry.label), []).append(entry)
+        queries.setdefault((entry.query, entry.pseudonym), []).append(entry)
     table = [["time", "query", "what", "rounds", "epsilon", "delta", "adjacency"]]
     for (query, _), rounds in queries.items():
         cost, first = spent(rounds), rounds[0]

@@ -29,7 +29,13 @@ def plan(
     """Recommend a protocol, rounds and a sketch, with their error and bytes. No node is asked."""
     from fedfreq_simulations.planner import recommending
 
-    law: dict[str, Any] = {"zipf": zipf, "items_per_user": items_per_user, "values": values}
+    distribution: dict[str, Any] = {
+        "zipf": zipf,
+        "items_per_user": items_per_user,
+        "values": values,
+    }
     print(
-        recommending.plan(sample, domain_size=domain_size, max_upload=max_upload, **law, **options)
+        recommending.plan(
+            sample, domain_size=domain_size, max_upload=max_upload, **distribution, **options
+        )
     )

@@ -17,7 +17,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq.node.simulated import World
+from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.base import SimulatedGrid
 from fedfreq_simulations.grids.host import FIRST_ID, NodeHost
 from fedfreq_simulations.offline import offline
@@ -58,7 +58,7 @@ class RayGrid(SimulatedGrid):
         self,
         app: ClientApp | str,
         nodes: int,
-        world: World | None = None,
+        simulation: Simulation | None = None,
         workers: int | None = None,
     ) -> None:
         import ray
@@ -76,8 +76,8 @@ class RayGrid(SimulatedGrid):
             range(0, nodes, self._share), cycle(cores or [machines[0]["NodeID"]])
         ):
             place = NodeAffinitySchedulingStrategy(core, soft=False)
-            fleet = world and world.fleet(range(nodes)[first : first + self._share])
-            self._actors.append(host.options(scheduling_strategy=place).remote(app, nodes, fleet))
+            shard = simulation and simulation.shard(range(nodes)[first : first + self._share])
+            self._actors.append(host.options(scheduling_strategy=place).remote(app, nodes, shard))
 
     def __enter__(self) -> "RayGrid":
         return self

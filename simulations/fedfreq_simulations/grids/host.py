@@ -7,7 +7,8 @@ from flwr.app import Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedfreq.node.simulated import Fleet, HostedContext
+from fedfreq.node.hosting import HostedContext
+from fedfreq.simulation.model import Shard
 
 APP = "fedfreq.client_app:app"
 FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
@@ -16,10 +17,10 @@ FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
 class NodeHost:
     """Without a fleet, the app brings its own data and finds its node by `partition-id`."""
 
-    def __init__(self, app: ClientApp | str, nodes: int, fleet: Fleet | None = None) -> None:
+    def __init__(self, app: ClientApp | str, nodes: int, shard: Shard | None = None) -> None:
         self.app = pkgutil.resolve_name(app) if isinstance(app, str) else app
         self.nodes = nodes
-        self.fleet = fleet
+        self.shard = shard
         self.states: dict[int, RecordDict] = {}
 
     def answer(self, message: Message) -> Message:
@@ -30,7 +31,7 @@ class NodeHost:
         node = node_id - FIRST_ID
         config: UserConfig = {"partition-id": node, "num-partitions": self.nodes}
         context = HostedContext(metadata.run_id, node_id, config, self.states[node_id], {}, 0)
-        context.site = self.fleet.site(node) if self.fleet else None
+        context.site = self.shard.site(node) if self.shard else None
         try:
             reply: Message = self.app(message, context)
         except Exception as error:

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from fedfreq.node.simulated import World
+from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.base import SimulatedGrid
 from fedfreq_simulations.grids.host import NodeHost
 
 
 class LocalGrid(SimulatedGrid):
-    def __init__(self, app: ClientApp | str, nodes: int, world: World | None = None) -> None:
+    def __init__(
+        self, app: ClientApp | str, nodes: int, simulation: Simulation | None = None
+    ) -> None:
         super().__init__(nodes)
-        self._host = NodeHost(app, nodes, world.fleet() if world else None)
+        self._host = NodeHost(app, nodes, simulation.shard() if simulation else None)
 
     def _answer(self, messages: list[Message]) -> Iterator[Message]:
         return map(self._host.answer, messages)

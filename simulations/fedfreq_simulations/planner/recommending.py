@@ -11,9 +11,9 @@ import numpy as np
 from fedfreq.data import builtin
 from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.errors import InputError
-from fedfreq.options import MAX_CAP, MAX_NODES, MAX_ROUNDS, Options, flag
-from fedfreq_simulations.planner import crowds
-from fedfreq_simulations.planner.choices import Choice, Job, best_local, best_sketch
+from fedfreq.options import MAX_BOUND, MAX_NODES, MAX_ROUNDS, Options, flag
+from fedfreq_simulations.planner import workloads
+from fedfreq_simulations.planner.choices import Choice, Problem, best_local, best_sketch
 from fedfreq_simulations.planner.options import READING, SETTINGS
 
 _TRUST = {
@@ -60,9 +60,9 @@ class Plan:
             )
         ]
         for number, each in enumerate(self.choices, 1):
-            rounds, cap = each.options["rounds"], each.options.get("max_items", "none")
+            rounds, bound = each.options["rounds"], each.options.get("max_items", "none")
             cohorts = f"{rounds:,} of {math.ceil(self.nodes / rounds):,} nodes"
-            what = (f"{number}.", each.protocol, each.trust, cohorts, each.shape, str(cap))
+            what = (f"{number}.", each.protocol, each.trust, cohorts, each.shape, str(bound))
             errors = (f"{each.max_error:.2g}", f"{each.sure_error:.2g}")
             rows.append((*what, *errors, f"{each.upload_bytes:,} B"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -108,55 +108,63 @@ def plan(
     _check("max_upload", max_upload, 1, 10**12)
     _check("domain_size", domain_size, 1, MAX_ITEMS)
     _check("zipf", zipf, 0, 10)
-    _check("items_per_user", items_per_user, 1, min(domain_size or MAX_CAP, MAX_CAP))
+    _check("items_per_user", items_per_user, 1, min(domain_size or MAX_BOUND, MAX_BOUND))
 
     if sample is None:
         if not (given.users and domain_size):
             raise InputError("give --users and --domain-size, or a sample of the data")
         users, size, single_item = given.users, int(domain_size), (items_per_user or 1) == 1
-        crowd = crowds.assumed(users, size, 1 if zipf is None else zipf, items_per_user or 1)
+        workload = workloads.assumed(users, size, 1 if zipf is None else zipf, items_per_user or 1)
         values, drawn = values or given.value_range is not None, False
     else:
         if zipf is not None or items_per_user or values:
             raise InputError("a sample takes the place of --zipf, --items-per-user and --values")
-        dataset = crowds.sample(sample, given)
+        dataset = workloads.sample(sample, given)
         if (size := int(domain_size or len(dataset.domain))) < len(dataset.domain):
             raise InputError(f"--domain-size is under the sample's {len(dataset.domain):,} items")
         name = sample if isinstance(sample, str) else None
         users = given.users or (builtin.NAME_USERS if name == "names" else dataset.users.total)
-        crowd, single_item = crowds.like(dataset, users), dataset.single_item
+        workload, single_item = workloads.like(dataset, users), dataset.single_item
         values = dataset.domain.has_values
         drawn = users <= dataset.users.total or name in builtin.SYNTHETIC
 
     # Sizing asks a domain only for its length, and whether it has values.
     domain = Domain(("",) * size, np.broadcast_to([-1.0, 1.0], (size, 2)) if values else None)
-    job = Job(crowd, domain, single_item, _with_nodes(given, users), max_upload or math.inf)
-    if not job.fewest_rounds <= min(job.nodes, MAX_ROUNDS):
+    problem = Problem(
+        workload, domain, single_item, _with_nodes(given, users), max_upload or math.inf
+    )
+    if not problem.fewest_rounds <= min(problem.nodes, MAX_ROUNDS):
         raise InputError(
-            f"{job.fewest_rounds:,} rounds are more than the nodes, or than {MAX_ROUNDS:,}: "
+            f"{problem.fewest_rounds:,} rounds are more than the nodes, or than {MAX_ROUNDS:,}: "
             "lower --rounds or raise --cohort-size"
         )
-    if job.fewest_rounds * (given.cohort_size or job.nodes) < job.nodes:
+    if problem.fewest_rounds * (given.cohort_size or problem.nodes) < problem.nodes:
         raise InputError(f"{given.rounds} rounds of {given.cohort_size} cannot ask every node")
     settled = {"target_error", "cohort_size", "max_items", *([] if drawn else ["users"])}
     common = {name: value for name, value in changed.items() if name not in settled}
-    common |= {"nodes": job.nodes, "node_users": job.options.node_users}
-    choices = [replace(each, options=_tidy(common | each.options)) for each in _ranked(job)]
-    top = float(crowd.holders().max(initial=0)) / users
+    common |= {"nodes": problem.nodes, "node_users": problem.options.node_users}
+    choices = [replace(each, options=_tidy(common | each.options)) for each in _ranked(problem)]
+    top = float(workload.holders().max(initial=0)) / users
     data = str(sample) if drawn and isinstance(sample, str | PathLike) else "DATA"
-    return Plan(tuple(choices), users, job.nodes, size, top, data, _notes(job, choices[0], top))
+    return Plan(
+        tuple(choices), users, problem.nodes, size, top, data, _notes(problem, choices[0], top)
+    )
 
 
-def _ranked(job: Job) -> list[Choice]:
+def _ranked(problem: Problem) -> list[Choice]:
     """Central noise is never recommended while a choice that needs less trust exists."""
-    if math.isfinite(job.options.epsilon):
-        found = [*filter(None, (best_sketch(job, "distributed"), best_sketch(job, "central")))]
-        found += best_local(job)
+    if math.isfinite(problem.options.epsilon):
+        found = [
+            *filter(None, (best_sketch(problem, "distributed"), best_sketch(problem, "central")))
+        ]
+        found += best_local(problem)
     else:  # a local protocol would send the users' pairs in the clear
-        found = [*filter(None, [best_sketch(job, "distributed")])] or [*best_local(job)]
+        found = [*filter(None, [best_sketch(problem, "distributed")])] or [*best_local(problem)]
     found.sort(key=lambda each: each.max_error)
     if not found:
-        raise InputError(f"no protocol fits in {job.max_upload:,} bytes a node: raise --max-upload")
+        raise InputError(
+            f"no protocol fits in {problem.max_upload:,} bytes a node: raise --max-upload"
+        )
     best = min(found, key=lambda each: each.options.get("noise") == "central")
     return [best, *(each for each in found if each is not best)]
 
@@ -170,14 +178,14 @@ def _with_nodes(given: Options, users: int) -> Options:
     return replace(given, nodes=nodes, node_users=given.node_users or math.ceil(users / nodes))
 
 
-def _notes(job: Job, best: Choice, top: float) -> tuple[str, ...]:
-    target = job.options.target_error
+def _notes(problem: Problem, best: Choice, top: float) -> tuple[str, ...]:
+    target = problem.options.target_error
     notes = {
         "The error is about as large as the top frequency, so little will be learned: "
         "get more users, or raise --epsilon.": best.max_error > top / 2,
         f"This may miss --target-error {target}.": best.sure_error > (target or 1),
         "The sketch is left out: a secure sum needs 3 nodes a round.": (
-            job.nodes < 3 * job.fewest_rounds
+            problem.nodes < 3 * problem.fewest_rounds
         ),
     }
     return tuple(note for note, applies in notes.items() if applies)

@@ -12,9 +12,9 @@ from pyarrow import parquet
 
 from fedfreq.data import builtin
 from fedfreq.data.columns import Columns
-from fedfreq.data.datasets import load_dataset
 from fedfreq.errors import InputError
 from fedfreq.randomness import generator
+from fedfreq.simulation.datasets import load_dataset
 from fedfreq_simulations.studies import words
 from fedfreq_simulations.studies.points import Point, describe
 from fedfreq_simulations.studies.study import Study

@@ -46,7 +46,7 @@ def sweep(
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckedStudy:
     """A study that has been checked, with its files and its folder."""
 
     study: Study
@@ -92,7 +92,9 @@ class Job:
 
 
 @contextmanager
-def prepared(whole: Study, inputs: Mapping[str, Any], out: Path, where: Options) -> Iterator[Job]:
+def prepared(
+    whole: Study, inputs: Mapping[str, Any], out: Path, where: Options
+) -> Iterator[CheckedStudy]:
     """Check all that can be checked, and write nothing to ``out``."""
     study = sources.runnable(whole, inputs)
     with tempfile.TemporaryDirectory(prefix="fedfreq-") as scratch:
@@ -112,7 +114,7 @@ def prepared(whole: Study, inputs: Mapping[str, Any], out: Path, where: Options)
             "points": [point.labels for point in study.points],
             "figures": [asdict(plot) for plot in study.plots],
         }
-        job = Job(study, paths, manifest, out, where)
+        job = CheckedStudy(study, paths, manifest, out, where)
         job.check_folder()
         sources.check(study, paths)
         yield job

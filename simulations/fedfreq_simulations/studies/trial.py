@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow
 
 from fedfreq.errors import FedfreqError
-from fedfreq.node.simulated import World
 from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
-from fedfreq.results.evaluation import Truth, error_profile
 from fedfreq.results.result import Result, versions
+from fedfreq.simulation.evaluation import Truth, error_profile
+from fedfreq.simulation.model import Simulation
 from fedfreq.summation import traffic
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.grids.host import APP
@@ -56,10 +56,13 @@ class Trial:
     def run(self, paths: Mapping[str, Path]) -> Outcome:
         """Whatever a protocol or an estimator raises becomes a failed row."""
         try:
-            world = self._world(paths)
+            simulation = self._simulation(paths)
             began = time.process_time()
-            query = _masked(world) if self.settings["masks"] else shortcut.collect(world)
-            shared = {"collect_cpu_seconds": time.process_time() - began, **_costs(world, query)}
+            query = _masked(simulation) if self.settings["masks"] else shortcut.collect(simulation)
+            shared = {
+                "collect_cpu_seconds": time.process_time() - began,
+                **_costs(simulation, query),
+            }
         except Exception as error:
             return self.failed(error)
         outcome = Outcome([])
@@ -67,7 +70,7 @@ class Trial:
             row = self._row(number) | shared
             try:
                 began = time.process_time()
-                result = shortcut.read(world, query, point.settings["estimator"])
+                result = shortcut.read(simulation, query, point.settings["estimator"])
                 row["decode_cpu_seconds"] = time.process_time() - began
                 row |= _scores(result, point.settings["threshold"])
                 if self.keep_estimates:
@@ -80,13 +83,13 @@ class Trial:
     def failed(self, error: Exception) -> Outcome:
         return Outcome([self._row(number) | _failure(error) for number in self.points])
 
-    def _world(self, paths: Mapping[str, Path]) -> World:
+    def _simulation(self, paths: Mapping[str, Path]) -> Simulation:
         data, options = located(self.settings, paths)
-        world = World(data, replace(options, seed=self.seed))
+        simulation = Simulation(data, replace(options, seed=self.seed))
         if not self.settings["sizing"]:
-            return world
-        width = _oracle_width(world, self.settings["sizing"], self.settings["target_error"])
-        return replace(world, given=replace(world.given, width=width, target_error=None))
+            return simulation
+        width = _oracle_width(simulation, self.settings["sizing"], self.settings["target_error"])
+        return replace(simulation, given=replace(simulation.given, width=width, target_error=None))
 
     def _row(self, number: int) -> Row:
         point = self.points[number]
@@ -128,35 +131,35 @@ def located(settings: Mapping[str, Any], paths: Mapping[str, Path]) -> tuple[str
     return found["data"], Options.of({name: found[name] for name in OPTIONS})
 
 
-def _oracle_width(world: World, sizing: str, target_error: float) -> int:
+def _oracle_width(simulation: Simulation, sizing: str, target_error: float) -> int:
     """The published rules, given what no server knows: the users and their true frequencies."""
     from fedfreq.protocols.sketch.published import instance_width, worst_case_width
 
-    truth = Truth.of([world.dataset.users], len(world.dataset.domain))
+    truth = Truth.of([simulation.dataset.users], len(simulation.dataset.domain))
     if sizing == "instance":
         return instance_width(truth.frequency, target_error)
     return worst_case_width(target_error, truth.users)
 
 
-def _masked(world: World) -> Query:
-    grid = LocalGrid(APP, world.population.nodes, world)
-    return simulated.collect(world, grid, None)
+def _masked(simulation: Simulation) -> Query:
+    grid = LocalGrid(APP, simulation.population.nodes, simulation)
+    return simulated.collect(simulation, grid, None)
 
 
-def _costs(world: World, query: Query) -> Row:
+def _costs(simulation: Simulation, query: Query) -> Row:
     """The sizes as the query resolved them, and a counted node's cryptographic work."""
-    terms = [past.terms for past in query.rounds if past.cohort != PILOT]
-    largest = max(terms or [query.rounds[0].terms], key=lambda one: one.cohort.size)
+    config = [past.config for past in query.rounds if past.cohort != PILOT]
+    largest = max(config or [query.rounds[0].config], key=lambda one: one.cohort.size)
     exchanges = mask_bytes = 0
     for past in query.rounds:
-        each = traffic(past.terms.cohort, past.terms.layout, past.terms.secure)
+        each = traffic(past.config.cohort, past.config.layout, past.config.secure)
         exchanges += each.key_exchanges * len(past.counted)
         mask_bytes += each.mask_bytes * len(past.counted)
     nodes = max(len(nodes_in(query.rounds)), 1)
     return {
-        "users": world.dataset.users.total,
-        "nodes": world.population.nodes,
-        "node_users": world.options.node_users,
+        "users": simulation.dataset.users.total,
+        "nodes": simulation.population.nodes,
+        "node_users": simulation.options.node_users,
         "rounds": query.setting.cohorts,
         "cohort_size": largest.cohort.size,
         "neighbours": largest.cohort.neighbours if largest.secure else None,

@@ -10,11 +10,11 @@ import numpy as np
 from fedfreq.data import builtin
 from fedfreq.data.cleaning import Cleaning, to_users
 from fedfreq.data.domains import read_domain
-from fedfreq.data.sampling import draw
 from fedfreq.data.tables import Columns, Groups, Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import Options, flag
+from fedfreq.simulation.sampling import draw
 from fedfreq.users import MAX_USERS, Users
 
 

@@ -9,7 +9,7 @@ from fedfreq.arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)
-class Crowd:
+class Workload:
     """Items are grouped in levels of like frequency, and users in bins of like size.
 
     share: (levels,) the part of all pairs that one item of the level takes
@@ -32,15 +32,15 @@ class Crowd:
         merged = np.bincount(level, items[held]).astype(float)
         return cls(users, np.bincount(level, (share * items)[held]) / merged, merged, size, part)
 
-    def holders(self, cap: float = np.inf) -> Floats:
+    def holders(self, bound: float = np.inf) -> Floats:
         """(levels,) the users who hold an item, and keep it under the cap."""
         holds = np.minimum(np.outer(self.share, self.size), 1)
-        return np.asarray(self.users * holds @ (self.part * np.minimum(cap / self.size, 1)))
+        return np.asarray(self.users * holds @ (self.part * np.minimum(bound / self.size, 1)))
 
-    def pairs(self, cap: float = np.inf) -> float:
-        return float(self.users * self.part @ np.minimum(self.size, cap))
+    def pairs(self, bound: float = np.inf) -> float:
+        return float(self.users * self.part @ np.minimum(self.size, bound))
 
-    def companions(self, cap: float) -> float:
+    def companions(self, bound: float) -> float:
         """How many other pairs the user of a typical pair keeps."""
-        kept = np.minimum(self.size, cap)
+        kept = np.minimum(self.size, bound)
         return float(self.part @ (kept * (kept - 1)) / max(self.part @ kept, 1e-12))

@@ -40,7 +40,7 @@ class _Json:
 
 
 @dataclass(frozen=True)
-class Hello(_Json):
+class HandshakeRequest(_Json):
     """Opens a query, so that a node can decline before anything is spent.
 
     ``epsilon`` and ``delta`` are the server's promise; each round is priced again by the node.
@@ -67,10 +67,10 @@ class Hello(_Json):
 
 
 @dataclass(frozen=True)
-class Welcome:
-    """A node's answer to Hello. ``label`` names it within this query, across restarts."""
+class HandshakeResponse:
+    """``pseudonym`` names the node within this query, across restarts."""
 
-    label: int
+    pseudonym: int
     group: int
     has_domain: bool
 
@@ -79,17 +79,17 @@ class Welcome:
 
     @property
     def as_bytes(self) -> bytes:
-        return self._FORMAT.pack(self.label, self.group, self.has_domain)
+        return self._FORMAT.pack(self.pseudonym, self.group, self.has_domain)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         if len(data) != cls.SIZE:
-            raise MalformedError("not a valid Welcome")
+            raise MalformedError("not a valid HandshakeResponse")
         return cls(*cls._FORMAT.unpack(data))
 
 
 @dataclass(frozen=True)
-class SumTerms(_Json):
+class SumConfig(_Json):
     """One summation. Its bytes are bound into the keys, so nodes on other terms cannot mix."""
 
     query: str
@@ -99,14 +99,14 @@ class SumTerms(_Json):
 
 
 @dataclass(frozen=True)
-class VectorTerms(SumTerms):
+class VectorConfig(SumConfig):
     """A secure sum of the app's own vectors, whose entries lie within +-``bound``."""
 
     bound: int
 
 
 @dataclass(frozen=True)
-class RoundTerms(SumTerms):
+class RoundConfig(SumConfig):
     """Round ``index`` of a query. ``part`` says which of a node's users it asks."""
 
     index: int

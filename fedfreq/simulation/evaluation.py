@@ -24,7 +24,7 @@ class Truth:
     pairs_left_out: float = 0.0
 
     @classmethod
-    def of(cls, groups: Iterable[Users], items: int, cap: int | None = None) -> Self:
+    def of(cls, groups: Iterable[Users], items: int, bound: int | None = None) -> Self:
         users, over, has_values = 0, 0.0, False
         holders, values = np.zeros((2, items))
         for group in groups:
@@ -32,8 +32,8 @@ class Truth:
             count = 1 if group.count is None else group.count
             weight = None if group.count is None else group.count[group.owner]
             holders += np.bincount(group.item, weight, items)
-            if cap:
-                over += float((np.maximum(group.sizes - cap, 0) * count).sum())
+            if bound:
+                over += float((np.maximum(group.sizes - bound, 0) * count).sum())
             if group.value is not None:
                 has_values = True
                 weighted = group.value if weight is None else group.value * weight

@@ -47,7 +47,7 @@ def encode(users: Users, sizes: bool, values: bool, rng: np.random.Generator) ->
 
 
 @dataclass(frozen=True, eq=False)
-class Tallies:
+class Counters:
     """The tallies of some rounds, added up. Each ``*_sd`` is the noise in one such number.
 
     sizes: (bins,) users in each size bin; None if the rounds did not ask
@@ -60,17 +60,17 @@ class Tallies:
     flags_sd: float
     sizes: Floats | None
     sizes_sd: float
-    cap: int
+    bound: int
     values: bool
 
     @classmethod
-    def of(cls, sums: Sequence[RoundSum[Sketch]]) -> Tallies:
+    def of(cls, sums: Sequence[RoundSum[Sketch]]) -> Counters:
         last = sums[-1].protocol
         sizes = all(s.protocol.sizes for s in sums)
         total = np.sum([s.total[: cells(sizes)] for s in sums], axis=0, dtype=float)
 
         def sd(name: str) -> float:
-            return math.sqrt(sum(getattr(s.protocol, name) * s.noise_excess for s in sums))
+            return math.sqrt(sum(getattr(s.protocol, name) * s.variance_inflation for s in sums))
 
         return cls(
             users=max(float(total[USERS]), 1.0),
@@ -80,7 +80,7 @@ class Tallies:
             flags_sd=sd("flags_variance"),
             sizes=total[SIZES:] if sizes else None,
             sizes_sd=sd("sizes_variance"),
-            cap=last.cap,
+            bound=last.bound,
             values=last.values,
         )
 
@@ -97,16 +97,16 @@ class Tallies:
         believed[clear[-1] + 2 if len(clear) else 0 :] = 0
         return believed
 
-    def pairs(self, cap: float = math.inf) -> float:
-        """About how many pairs the users hold, counting at most ``cap`` of each."""
-        return float(self.believed_sizes() @ np.minimum(TYPICAL_SIZES, cap))
+    def pairs(self, bound: float = math.inf) -> float:
+        """About how many pairs the users hold, counting at most ``bound`` of each."""
+        return float(self.believed_sizes() @ np.minimum(TYPICAL_SIZES, bound))
 
     def pairs_left_out(self) -> float | None:
         """The share of pairs that the cap dropped; None where the noise hides it."""
         if self.sizes is None:
             return 0.0
         # Users in the bin that holds the cap may all be within it, so they show no loss.
-        over = np.where(self.cap < SIZE_BOTTOMS, TYPICAL_SIZES - self.cap, 0)
+        over = np.where(self.bound < SIZE_BOTTOMS, TYPICAL_SIZES - self.bound, 0)
         return float(self.believed_sizes() @ over) / self.pairs() if self.pairs() else None
 
     def facts(self) -> dict[str, Any]:

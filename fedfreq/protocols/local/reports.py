@@ -10,7 +10,7 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.errors import RoundFailedError
 from fedfreq.protocols.base import Estimate, RoundSum
-from fedfreq.protocols.local.counts import Counts, K, pooled, ratio
+from fedfreq.protocols.local.counts import K, KeyCounts, pooled, ratio
 from fedfreq.protocols.local.pckv import PCKV
 from fedfreq.protocols.local.sizes import Sizes
 
@@ -20,19 +20,19 @@ _MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a cap of a few 
 
 
 @dataclass(frozen=True, eq=False)
-class Reading(Generic[K]):
+class Reports(Generic[K]):
     """``left_out`` is the share of pairs that a cap dropped, or None if it is not known.
 
     ``sizes`` is what the pilot found, if there was one.
     """
 
-    passes: list[tuple[K, Counts]]
+    passes: list[tuple[K, KeyCounts]]
     users: int
     left_out: float | None
     sizes: Sizes | None
 
     @staticmethod
-    def of(sums: Sequence[RoundSum[K]]) -> "Reading[K]":
+    def of(sums: Sequence[RoundSum[K]]) -> "Reports[K]":
         passes = pooled(sums)
         if not passes or not passes[0][1].gain:
             raise RoundFailedError("none of the rounds that ended asked who holds the items")
@@ -43,8 +43,8 @@ class Reading(Generic[K]):
         sizes = Sizes.of(sums)
         left_out: float | None = 0.0
         if isinstance(protocol, PCKV) and not protocol.lossless:
-            left_out = sizes.left_out(protocol.cap) if sizes else None
-        return Reading(passes, sum(cohorts.values()), left_out, sizes)
+            left_out = sizes.left_out(protocol.bound) if sizes else None
+        return Reports(passes, sum(cohorts.values()), left_out, sizes)
 
     def estimate(
         self,
@@ -66,7 +66,7 @@ class Reading(Generic[K]):
             mean_low=means[1],
             mean_high=means[2],
             facts=facts,
-            warnings=(*self._noise_warning(), *self._cap_warning()),
+            warnings=(*self._noise_warning(), *self._bound_warning()),
         )
 
     def _noise_warning(self) -> list[str]:
@@ -85,7 +85,7 @@ class Reading(Generic[K]):
             better += ", and so would --protocol pckv if each user holds few of the items"
         return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
 
-    def _cap_warning(self) -> list[str]:
+    def _bound_warning(self) -> list[str]:
         """A known share is announced with every protocol's results; an unknown one, here."""
         if self.left_out is not None:
             return []
@@ -96,7 +96,7 @@ class Reading(Generic[K]):
         ]
 
 
-def _says_something(counts: Counts) -> bool:
+def _says_something(counts: KeyCounts) -> bool:
     """Whether the average frequency stands out from one key's noise, or some key from the rest."""
     trials = counts.trials
     if not (shown := counts.present.sum() / max(trials.sum(), 1)):

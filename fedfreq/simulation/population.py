@@ -7,11 +7,11 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Ints
-from fedfreq.data.datasets import Dataset
-from fedfreq.data.sampling import deal
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import MAX_NODES, MAX_ROUNDS
+from fedfreq.simulation.datasets import Dataset
+from fedfreq.simulation.sampling import deal
 from fedfreq.users import Users
 
 DEFAULT_NODES = 100

@@ -7,20 +7,20 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.data import builtin
-from fedfreq.data.datasets import Dataset, load_dataset
 from fedfreq.options import Options
-from fedfreq.protocols.sketch.crowd import Crowd
+from fedfreq.protocols.workload import Workload
 from fedfreq.randomness import generator
-from fedfreq.results.evaluation import Truth
+from fedfreq.simulation.datasets import Dataset, load_dataset
+from fedfreq.simulation.evaluation import Truth
 
 
-def assumed(users: int, domain_size: int, zipf: float, items_per_user: float) -> Crowd:
+def assumed(users: int, domain_size: int, zipf: float, items_per_user: float) -> Workload:
     """Item i is drawn in proportion to i^-zipf, and the users' sizes are geometric."""
     share = np.arange(1.0, domain_size + 1) ** -zipf
     size = np.arange(1, min(int(30 * items_per_user), domain_size) + 1)
     part = (1 - 1 / items_per_user) ** (size - 1) / items_per_user
     part[-1] += 1 - part.sum()
-    return Crowd.of(users, share / share.sum(), np.ones(domain_size), *_binned(size, part))
+    return Workload.of(users, share / share.sum(), np.ones(domain_size), *_binned(size, part))
 
 
 def sample(data: Any, options: Options) -> Dataset:
@@ -30,7 +30,7 @@ def sample(data: Any, options: Options) -> Dataset:
     return load_dataset(data, whole, generator(0))
 
 
-def like(dataset: Dataset, users: int) -> Crowd:
+def like(dataset: Dataset, users: int) -> Workload:
     """So many users, with the frequencies and the sizes of those in the data set."""
     held = dataset.users
     part = np.bincount(held.sizes, held.count, minlength=2)[1:] / held.total
@@ -39,7 +39,7 @@ def like(dataset: Dataset, users: int) -> Crowd:
     # An item's frequency is piecewise linear in its share, with a knot where a bin saturates.
     knots = np.append(0, 1 / size[::-1])
     share = np.interp(frequency, np.minimum(np.outer(knots, size), 1) @ part, knots)
-    return Crowd.of(users, share, np.ones(len(share)), size, part)
+    return Workload.of(users, share, np.ones(len(share)), size, part)
 
 
 def _binned(size: Ints, part: Floats) -> tuple[Floats, Floats]:
