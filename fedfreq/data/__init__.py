@@ -1,1 +1,1 @@
-"""Getting data in: tables, domains, built-in data sets and simulated populations."""
+"""Getting data in: tables, domains and built-in data sets."""

@@ -18,15 +18,9 @@ Column = Any  # A pyarrow array, whole or in chunks.
 def whole(cells: Column) -> Column:
     if not isinstance(cells, pa.ChunkedArray):
         return cells
-    return (
-        cells.chunk(0)
-        if cells.num_chunks == 1
-        else pa.concat_arrays([pa.nulls(0, cells.type), *cells.chunks])
-    )
-
-
-def to_ints(cells: Column) -> Ints:
-    return np.from_dlpack(whole(cells)).astype(np.int64)
+    if cells.num_chunks == 1:
+        return cells.chunk(0)
+    return pa.concat_arrays([pa.nulls(0, cells.type), *cells.chunks])
 
 
 def to_bools(cells: Column) -> Bools:
@@ -51,7 +45,7 @@ def select(cells: Column, keep: Bools) -> Column:
 def encoded(text: Column) -> tuple[Ints, Column]:
     """Each cell's code, and the distinct cells in order of appearance."""
     codes = whole(text).dictionary_encode()
-    return to_ints(codes.indices), codes.dictionary
+    return np.from_dlpack(codes.indices).astype(np.int64), codes.dictionary
 
 
 def blank(text: Column) -> Bools:

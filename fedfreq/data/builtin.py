@@ -23,8 +23,8 @@ NAMES = ("names", *SYNTHETIC)
 NAME_USERS = 15_000
 SYNTHETIC_USERS = 100_000
 SYNTHETIC_KEYS = 100
-MAX_CELLS = 500_000_000
-_BLOCK = 1 << 18
+MAX_CELLS = 500_000_000  # Users times keys, which bounds the time and memory of a draw.
+_BLOCK = 1 << 18  # Random numbers drawn at once, to keep the temporary arrays small.
 
 
 def domain(name: str, keys: int | None = None) -> Domain:
@@ -58,7 +58,7 @@ def synthetic_users(
     keys = len(frequency)
     if users * keys > MAX_CELLS:
         raise InputError(f"users times keys is at most {MAX_CELLS:,}: lower --users or --keys")
-    # Made-up data is no secret, so a faster generator than the cryptographic one will do.
+    # Synthetic data is no secret, so a faster generator than the cryptographic one will do.
     rng = np.random.Generator(np.random.SFC64(rng.integers(1 << 63, size=4)))
     expected = users * float(frequency.sum())
     room = int(expected + 10 * expected**0.5) + 100  # Overrun with probability under e^-50.

@@ -1,7 +1,7 @@
 """A table's cells before they are given a meaning, and their reading as text or as numbers.
 
 A cell is read by rules that look at no other cell, so one user's rows cannot change how another's
-are read. What the rest of a column suggests can only raise a fault.
+are read. The rest of a column can only cause a cell to be reported as a fault.
 """
 
 from contextlib import suppress
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.data.arrow import Column, blank, encoded, like, select, to_floats
+from fedfreq.data.columns import SHOWN_CHARS
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _NO_NUMBER = r"(?i)^(|na|#?n/a|null|none|\\n|[-.?]|[+-]?(nan|inf|infinity))$"
@@ -71,7 +72,7 @@ class Cells:
         """Record a fault if any of the (rows,) cells is ``wrong``."""
         if len(rows := np.flatnonzero(wrong)):
             cell = self.columns[part][rows[0]].as_py()
-            shown = "" if cell in (None, "") else f" {str(cell)[:40]!r}"
+            shown = "" if cell in (None, "") else f" {str(cell)[:SHOWN_CHARS]!r}"
             more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             name = part.removesuffix("_column")
             self.faults.append(f"row {self.row[rows[0]]:,}{more}: the {name}{shown} {complaint}")
@@ -87,18 +88,18 @@ def _parse(text: Column, delimiter: str | None, part: str) -> tuple[Floats, Bool
     point, comma = _marked(text, ".", ","), _marked(text, ",", ".")
     by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
     numbers = np.where(by_point, point, comma)
-    twofold = by_point & by_comma & (point != comma)  # Such as 1,234 and 1.234.
-    with_comma = twofold & like(text, ",")
+    two_readings = by_point & by_comma & (point != comma)  # Such as 1,234 and 1.234.
+    with_comma = two_readings & like(text, ",")
     points, commas = (by_point & ~by_comma).any(), (by_comma & ~by_point).any()
     if part == "count":  # Counts are whole, so the mark is for thousands.
-        numbers = np.where(twofold & (delimiter == ";"), np.fmax(point, comma), numbers)
+        numbers = np.where(two_readings & (delimiter == ";"), np.fmax(point, comma), numbers)
         ambiguous = np.zeros(len(text), bool)
     elif delimiter == ";":
         numbers = np.where(with_comma, comma, numbers)
-        ambiguous = with_comma if points and not commas else twofold & ~with_comma
+        ambiguous = with_comma if points and not commas else two_readings & ~with_comma
     else:
         numbers = np.where(with_comma, np.nan, numbers)
-        ambiguous = twofold if commas else with_comma
+        ambiguous = two_readings if commas else with_comma
     return numbers, ~(by_point | by_comma | like(text, _NO_NUMBER)), ambiguous
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 
 from fedfreq.data.cleaning import positions, to_users
+from fedfreq.data.columns import SHOWN_CHARS, Columns
 from fedfreq.data.files import FilePath
-from fedfreq.data.tables import Columns, Table, read_table
+from fedfreq.data.tables import Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 
-_EXAMPLES = 5
+_EXAMPLES = 5  # Items outside the domain to show: enough to spot a spelling that differs.
 
 
 def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> str:
@@ -35,19 +36,14 @@ def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> 
         f"Items a user{' in the domain' if domain else ''}: median {median:,}, "
         f"95% have at most {most:,}, largest {users.sizes.max():,}"
     )
-    lines += _values(table)
+    if table.value is not None:
+        finite = table.value[np.isfinite(table.value)]
+        span = f"from {finite.min():g} to {finite.max():g}, " if len(finite) else ""
+        lines.append(f"Values: {span}{len(table) - len(finite):,} missing")
     if domain:
         lines += _coverage(table, domain)
     lines += [note.capitalize() for note in cleaning.notes()] or ["No row was dropped or changed"]
     return "\n".join(lines)
-
-
-def _values(table: Table) -> list[str]:
-    if table.value is None:
-        return []
-    finite = table.value[np.isfinite(table.value)]
-    span = f"from {finite.min():g} to {finite.max():g}, " if len(finite) else ""
-    return [f"Values: {span}{len(table) - len(finite):,} missing"]
 
 
 def _coverage(table: Table, domain: Domain) -> list[str]:
@@ -57,9 +53,9 @@ def _coverage(table: Table, domain: Domain) -> list[str]:
         f"In the domain: {rows[inside].sum():,} of {len(table):,} rows "
         f"({rows[inside].sum() / len(table):.1%}), {inside.sum():,} of {len(inside):,} items"
     ]
-    strays = np.flatnonzero(~inside)
-    if len(strays):
-        commonest = strays[np.argsort(-rows[strays], kind="stable")[:_EXAMPLES]]
-        shown = ", ".join(f"{table.names[at][:40]!r} ({rows[at]:,})" for at in commonest)
+    outside = np.flatnonzero(~inside)
+    if len(outside):
+        commonest = outside[np.argsort(-rows[outside], kind="stable")[:_EXAMPLES]]
+        shown = ", ".join(f"{table.names[at][:SHOWN_CHARS]!r} ({rows[at]:,})" for at in commonest)
         lines.append(f"Most rows outside it: {shown}")
     return lines

@@ -12,6 +12,8 @@ from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.users import Users
 
+_ROUNDING = 1e-12  # Of the range: a mean of values at its limit can round past it.
+
 
 @dataclass(frozen=True)
 class Cleaning:
@@ -93,7 +95,7 @@ def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
     clipped = None
     if values is not None and domain.ranges is not None:
         low, high = domain.ranges[:, 0][item], domain.ranges[:, 1][item]
-        slack = (high - low) * 1e-12  # A mean of values at the limit can round past it.
+        slack = (high - low) * _ROUNDING
         clipped = (values < low - slack) | (values > high + slack)
         values = (values.clip(low, high) - low) / (high - low) * 2 - 1
     cleaning = Cleaning(

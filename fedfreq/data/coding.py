@@ -13,8 +13,9 @@ from fedfreq.data.cells import Cells
 from fedfreq.data.tables import Groups, Table
 from fedfreq.users import BATCH, MAX_USERS
 
-MAX_COUNT = 10**12
-MAX_TOTAL = 10**15
+MAX_COUNT, MAX_TOTAL = 10**12, 10**15  # Below 2^53, so that counts and sums are exact as floats.
+_SORT_DIGITS = 30  # Numbers in names are padded to this length, so that 2 sorts before 10.
+_TOTAL_TOLERANCE = 1e-9  # Relative: a spreadsheet's total differs from ours only by rounding.
 
 
 def to_table(cells: Cells, lenient: bool) -> Table:
@@ -54,13 +55,13 @@ def to_table(cells: Cells, lenient: bool) -> Table:
     def groups(part: str) -> Groups | None:
         if part not in ids:
             return None
-        codes, labels = _ranked(select(ids[part], keep), _natural)
+        codes, group_names = _ranked(select(ids[part], keep), _natural)
         of = np.zeros(len(key), np.int64)
         of[user] = codes
-        torn = np.zeros(len(keep), bool)
-        torn[keep] = of[user] != codes
-        cells.fault(part, torn, "differs from that in the user's other rows: a user has only one")
-        return Groups(labels, of)
+        clash = np.zeros(len(keep), bool)
+        clash[keep] = of[user] != codes
+        cells.fault(part, clash, "differs from that in the user's other rows: a user has only one")
+        return Groups(group_names, of)
 
     parts = [f"{part.replace('_', ' ')} {name!r}" for part, name in cells.header.items()]
     parts += ["each row a user"] if single_item and count is None else []
@@ -81,7 +82,7 @@ def to_table(cells: Cells, lenient: bool) -> Table:
 
 
 def _hashes(text: Column) -> Words:
-    """Users are told apart by these. Two of ten million merge with probability 3e-6."""
+    """Users are told apart by these. Two of ten million collide with probability 3e-6."""
     raw = text.cast("large_binary")
     batches = (raw[at : at + BATCH].to_pylist() for at in range(0, len(raw), BATCH))
     hashes = map(xxhash.xxh3_64_intdigest, chain.from_iterable(batches))
@@ -112,8 +113,8 @@ def _ranked(text: Column, sort_key: Callable[[str], str]) -> tuple[Ints, tuple[s
     return rank[codes], tuple(map(names.__getitem__, order))
 
 
-def _natural(label: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(30), label) + "\0" + label
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(_SORT_DIGITS), name) + "\0" + name
 
 
 def _counts(cells: Cells, most: int) -> tuple[Ints, Bools]:
@@ -130,8 +131,8 @@ def _counts(cells: Cells, most: int) -> tuple[Ints, Bools]:
 def _check_total(cells: Cells, numbers: Ints | Floats | None) -> None:
     """A spreadsheet's last row often sums the others, and would count everyone twice."""
     last = np.arange(len(cells.row)) == len(cells.row) - 1
-    label = str(cells.columns["item"][-1].as_py())
-    if numbers is not None and re.match(r"(?i)(grand )?(total|sum|all)\b", label):
+    name = str(cells.columns["item"][-1].as_py())
+    if numbers is not None and re.match(r"(?i)(grand )?(total|sum|all)\b", name):
         with np.errstate(all="ignore"):
-            total = bool(np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=1e-9, atol=0))
+            total = np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=_TOTAL_TOLERANCE, atol=0)
         cells.fault("item", last & total, "is the sum of the rows above it: remove the row")

@@ -7,6 +7,7 @@ from typing import Self
 from fedfreq.errors import InputError
 from fedfreq.options import Options, flag
 
+SHOWN_CHARS, _SHOWN_NAMES = 40, 12  # Keep a message that quotes the file short.
 _DEFAULT_NAMES = {
     "user": ("user",),
     "item": ("item", "key"),
@@ -35,7 +36,7 @@ class Columns:
 
     @property
     def given(self) -> dict[str, str]:
-        """The folded name or the number given for each part, without those set to none."""
+        """The case-folded name or the number given for each part, without those set to none."""
         texts = {part: getattr(self, part) for part in _DEFAULT_NAMES}
         folded = {part: fold(text) for part, text in texts.items() if text is not None}
         return {part: text for part, text in folded.items() if text != "none"}
@@ -112,4 +113,5 @@ def fold(name: object) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if names[12:] else "")
+    shown = ", ".join(repr(name[:SHOWN_CHARS]) for name in names[:_SHOWN_NAMES])
+    return shown + (", ..." if names[_SHOWN_NAMES:] else "")

@@ -20,9 +20,9 @@ from fedfreq.data.files import plain_text
 from fedfreq.data.layout import TextLayout, find_layout, one_byte, requoted, split
 from fedfreq.errors import InputError
 
-_HEAD_LINES = 100
-_MAX_PADDING = 100
-_MAX_ROW_BYTES = 1 << 30
+_HEAD_LINES = 100  # Searched for the header, which may follow a title and notes.
+_MAX_PADDING = 100  # Columns past the header's on the fast path, where each costs memory.
+_MAX_ROW_BYTES = 1 << 30  # A row must fit in one of Arrow's blocks, whose size has 32 bits.
 
 Locate = Callable[[Sequence[str]], dict[str, int]]
 
@@ -52,9 +52,8 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
     # The usual width only says which rows take the fast path, not how any row is read.
     usual = mode(len(split(line, delimiter)) for line in lines[layout.skip :])
     rows = _Rows(layout, found, lenient)
-    chosen, row = rows.read(
-        data, len(layout.names) + min(max(usual - len(layout.names), 0), _MAX_PADDING)
-    )
+    size = len(layout.names)
+    chosen, row = rows.read(data, min(max(usual, size), size + _MAX_PADDING))
     if mark != delimiter:
         chosen = {part: pc.replace_substring(chosen[part], mark, delimiter) for part in chosen}
 

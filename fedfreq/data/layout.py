@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedfreq.data.columns import Columns, fold
+from fedfreq.data.columns import SHOWN_CHARS, Columns, fold
 from fedfreq.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "::", "|")
 _STAND_IN = "\x1f"  # The parsers take one-byte delimiters only.
-_MAX_COLUMNS = 100_000
+_MAX_COLUMNS = 100_000  # A mistyped column number must not exhaust a node's memory.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def find_layout(lines: list[str], columns: Columns, *, lenient: bool) -> TextLay
 
 
 def _with_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> TextLayout:
-    """Find the header by its names. No line after it has a say."""
+    """Find the header by its names. No later line affects the result."""
     item_names = {"item", "key"} if columns.item is None else {fold(columns.item)}
     widest = TextLayout(delimiters[0], 0, [], headed=True)
     for at, line in enumerate(lines):
@@ -65,8 +65,8 @@ def _without_header(lines: list[str], columns: Columns, delimiters: Sequence[str
         )
     if not fitting and max(columns.numbers) > 1:
         raise InputError(
-            f"the first row, {filled[0].strip()[:40]!r}, has no column {max(columns.numbers)}: "
-            "remove any title, or give the right number or --delimiter"
+            f"the first row, {filled[0].strip()[:SHOWN_CHARS]!r}, has no column "
+            f"{max(columns.numbers)}: remove any title, or give the right number or --delimiter"
         )
     delimiter = (steady or fitting or delimiters)[0]
     if len(Columns().names.intersection(map(fold, split(filled[0], delimiter)))) > 1:

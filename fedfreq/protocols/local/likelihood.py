@@ -11,10 +11,13 @@ from fedfreq.protocols.local.counts import KeyCounts, ratio
 
 # Where a key's own edges lie, in standard errors from its unbiased estimate.
 _OWN_EDGES = np.array([-7, -5, -4, *np.linspace(-3, 3, 11), 4, 5, 7])
-# Keys whose counts agree to within this many standard errors share one posterior.
-_ALIKE = 0.25
-_FEW_KEYS = 500
-_TINY = 1e-300
+_FINE_ENOUGH = 2  # cells are not cut where every standard error is this many cells wide
+# Past _FEW_KEYS, keys share a posterior to save time: those whose counts agree to within _ALIKE
+# standard errors, and whose numbers of trials agree to within 1 / _STEPS_PER_LOG relatively.
+_FEW_KEYS, _ALIKE, _STEPS_PER_LOG = 500, 0.25, 5
+_LOG_FLOOR = -60  # keeps clear of subnormal numbers, which are slow
+# Guards against division by zero and the logarithm of zero.
+_TINY, _MIN_FREQUENCY, _SMALL, _BELOW_ONE = 1e-300, 1e-12, 1e-6, 1 - 1e-16
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,7 @@ class Axis:
         """Cut the cells, given by their edges, near each of the (keys,) centres."""
         own = centre.clip(cells[0], cells[-1])[:, None] + error[:, None] * _OWN_EDGES
         edges = np.hstack((np.tile(cells, (len(centre), 1)), own.clip(cells[0], cells[-1])))
-        if (error > np.diff(cells).max(initial=0) * 2).all():  # the cells are fine enough
+        if (error > np.diff(cells).max(initial=0) * _FINE_ENOUGH).all():
             edges = edges[:, : len(cells)]
         edges.sort(axis=1)
         cell = np.searchsorted(cells[1:-1], edges[:, :-1], side="right")
@@ -92,8 +95,7 @@ class Likelihood:
         with np.errstate(divide="ignore"):
             log = log + np.log(frequency.share)[:, :, None] + np.log(mean.share)[:, None, :]
         log -= log.max(axis=(1, 2), keepdims=True)
-        # The floor keeps clear of subnormal numbers, which are slow.
-        return cls(frequency, mean, np.exp(log.clip(-60, None, out=log), out=log))
+        return cls(frequency, mean, np.exp(log.clip(_LOG_FLOOR, None, out=log), out=log))
 
     def places(self, mean_cells: int) -> Ints:
         """(keys, frequency pieces, mean pieces) each piece's cell in the flattened prior."""
@@ -106,12 +108,14 @@ def alike(passes: Sequence[KeyCounts], users: int) -> tuple[list[KeyCounts], Int
     if keys <= _FEW_KEYS:
         return list(passes), np.arange(keys)
     first = passes[0]
-    trials = np.exp(np.round(np.log1p(first.trials * _sharpness(first, users)) * 5) / 5)
-    scores = [np.log(trials) * 5, _score(first.present, first.trials, trials) / _ALIKE]
+    level = np.round(np.log1p(first.trials * _sharpness(first, users)) * _STEPS_PER_LOG)
+    trials = np.exp(level / _STEPS_PER_LOG)
+    scores = [level, _score(first.present, first.trials, trials) / _ALIKE]
     for counts in passes if first.sign_gain else ():
         scores.append(_score(counts.plus, counts.present, counts.present) / _ALIKE)
         if counts is not first:
-            scores += [np.log1p(counts.present) * 5, counts.dummy * np.sqrt(trials) / _ALIKE]
+            scores.append(np.log1p(counts.present) * _STEPS_PER_LOG)
+            scores.append(counts.dummy * np.sqrt(trials) / _ALIKE)
     rounded = np.round(scores)
     order = np.lexsort(rounded[::-1])
     group = np.empty(keys, np.int64)
@@ -135,26 +139,26 @@ def _score(hits: Floats, trials: Floats, size: Floats) -> Floats:
 
 
 def _binomial(hits: Floats, trials: Floats, chance: Floats) -> Floats:
-    chance = chance.clip(_TINY, 1 - 1e-16)
+    chance = chance.clip(_TINY, _BELOW_ONE)
     return np.asarray(hits * np.log(chance) + (trials - hits) * np.log(1 - chance))
 
 
 def _sharpness(counts: KeyCounts, users: int) -> Floats:
-    """(keys,) a binomial's variance over the true one.
+    """(keys,) a binomial's variance over the true one: a finite-population correction.
 
-    The frequency wanted is that of these very users. Where all of them answer about a key, their
-    own variety is no noise, and without randomising the count is exact.
+    The target is the frequency among these users. If all of them report on a key, there is no
+    sampling error, and only the randomiser adds noise.
     """
     shown = (counts.present + 0.5) / (counts.trials + 1)
     f = ((shown - counts.base) / counts.gain).clip(0, 1)
-    variety = counts.gain**2 * f * (1 - f) * counts.trials / users
-    return np.asarray(1 / np.maximum(1 - variety / (shown * (1 - shown)), 1e-6))
+    sampling = counts.gain**2 * f * (1 - f) * counts.trials / users
+    return np.asarray(1 / np.maximum(1 - sampling / (shown * (1 - shown)), _SMALL))
 
 
 def _rough_mean(passes: Sequence[KeyCounts], frequency_error: Floats) -> tuple[Floats, Floats]:
     """(keys,) a weighted least-squares mean and its standard error, only to place the grid."""
-    f = passes[0].frequency().clip(1e-12, 1)
-    precision, weighted, dummy_pull = np.full_like(f, 1e-6), np.zeros_like(f), np.zeros_like(f)
+    f = passes[0].frequency().clip(_MIN_FREQUENCY, 1)
+    precision, weighted, dilution = np.full_like(f, _SMALL), np.zeros_like(f), np.zeros_like(f)
     for counts in passes:
         # Given that the key is shown, the expected sign is slope x mean + offset.
         shown = counts.base + counts.gain * f
@@ -163,8 +167,8 @@ def _rough_mean(passes: Sequence[KeyCounts], frequency_error: Floats) -> tuple[F
         weight = counts.present / (1 - smoothed**2)
         precision += weight * slope**2
         weighted += weight * slope * (ratio(counts.plus - counts.minus, counts.present) - offset)
-        dummy_pull += weight * slope**2 * counts.base / shown
+        dilution += weight * slope**2 * counts.base / shown
     mean = (weighted / precision).clip(-1, 1)
-    # An error in the frequency moves the mean as far as noise dilutes the holders.
-    drift = mean * dummy_pull / precision * frequency_error / f
-    return mean, np.sqrt(1 / precision + drift**2)
+    # An error in the frequency carries over to the mean, the more so the more reports are false.
+    carried = mean * dilution / precision * frequency_error / f
+    return mean, np.sqrt(1 / precision + carried**2)

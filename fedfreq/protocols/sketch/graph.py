@@ -1,4 +1,4 @@
-"""Which slots add to which cells, and the sums along those edges.
+"""The factor graph of slots and cells, and the sums along its edges.
 
 A cell has two ports: 2 x cell for the slots that add to it, and 2 x cell + 1 for those that
 subtract. That folds the signs into the indices.
@@ -15,7 +15,8 @@ from scipy.sparse import csr_array
 
 from fedfreq.arrays import Floats, Ints
 
-_LEAST_NOISE = 0.02  # exact tables get a variance too, far below the step between two counts
+_MIN_NOISE = 0.02  # exact tables get a variance too, far below the step between two counts
+_PSEUDO_CELLS = 20  # of ratio 1, added to each table, since a mean over few cells is noisy
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,64 +64,60 @@ class Graph:
         self.table_of_row = np.repeat(np.arange(len(tables)), rows)
         self.cells = np.concatenate([table.cells for table in tables])
         self.cell_share = np.repeat(self.share, sizes)
-        self.noise = np.repeat([max(table.noise, _LEAST_NOISE) for table in tables], sizes)
+        self.noise = np.repeat([max(table.noise, _MIN_NOISE) for table in tables], sizes)
         self._tables = tables
-        self._edges = np.cumsum([0, *sizes])
-        self._first_port = 2 * self._edges[:-1]
-        self._first_row = np.cumsum([0, *rows[:-1]])
+        self._offsets = np.cumsum([0, *sizes])
+        self._row_splits = np.cumsum(rows[:-1], dtype=int)
         ones = {n: np.ones(slots * n, np.float32) for n in set(rows)}
         starts = {n: np.arange(0, slots * n + 1, n, dtype=np.int32) for n in set(rows)}
         self._links = [
             csr_array((ones[n], table.ports.ravel(), starts[n]), (slots, 2 * size))
             for table, n, size in zip(tables, rows, sizes, strict=True)
         ]
-        self._back = [link.T for link in self._links]
+        self._transposed = [link.T for link in self._links]
         # Sums that ignore signs are the same for tables with the same buckets, such as hybrid ones.
-        self._like = [0]
+        self._twin = [0]
         for t, (before, table) in enumerate(pairwise(tables), 1):
             same = sizes[t - 1] == sizes[t] and np.array_equal(before.ports >> 1, table.ports >> 1)
-            self._like.append(self._like[-1] if same else t)
+            self._twin.append(self._twin[-1] if same else t)
         self.load = self.spread_unsigned(np.ones(slots), np.zeros(0, np.int64))
-        self.crowded = self.load > 1
+        self.collided = self.load > 1
 
     def cells_of(self, table: int) -> slice:
-        return slice(self._edges[table], self._edges[table + 1])
+        return slice(self._offsets[table], self._offsets[table + 1])
 
     def spread_signed(self, values: Floats, skipped: Ints) -> Floats:
         """(cells,) the signed sums of (slots,) values, without the ``skipped`` slots."""
         kept = _without(values, skipped)
-        return net(np.concatenate([back @ kept for back in self._back], dtype=float))
+        return net(np.concatenate([links @ kept for links in self._transposed], dtype=float))
 
     def spread_unsigned(self, values: Floats, skipped: Ints) -> Floats:
         """(cells,) the plain sums of (slots,) values, without the ``skipped`` slots."""
         kept = _without(values, skipped)
-        sums = {t: self._back[t] @ kept for t in set(self._like)}
-        return gross(np.concatenate([sums[t] for t in self._like], dtype=float))
+        sums = {t: self._transposed[t] @ kept for t in set(self._twin)}
+        return gross(np.concatenate([sums[t] for t in self._twin], dtype=float))
 
     def collect_signed(self, values: Floats) -> Floats:
         """(slots,) the signed sums of (cells,) values."""
-        return self._collect({t: signed(values[self.cells_of(t)]) for t in range(self.tables)})
+        return self.collect({t: signed(values[self.cells_of(t)]) for t in range(self.tables)})
 
     def collect_unsigned(self, values: Floats) -> Floats:
         """(slots,) the plain sums of (cells,) values."""
         sums: dict[int, Floats] = {}
-        for t, like in enumerate(self._like):
-            sums[like] = sums.get(like, 0) + values[self.cells_of(t)]
-        return self._collect({t: unsigned(cells) for t, cells in sums.items()})
+        for t, twin in enumerate(self._twin):
+            sums[twin] = sums.get(twin, 0) + values[self.cells_of(t)]
+        return self.collect({t: unsigned(cells) for t, cells in sums.items()})
 
-    def _collect(self, ports: dict[int, Floats]) -> Floats:
+    def collect(self, ports: dict[int, Floats]) -> Floats:
+        """(slots,) the sums of the values at the ports of the given tables."""
         total = np.zeros(self.slots, np.float32)
         for table, values in ports.items():
             total += self._links[table] @ values.astype(np.float32)
         return total.astype(float)
 
-    def collect_one(self, table: int, values: Floats) -> Floats:
-        """(slots,) the sums of values at the ports of one table."""
-        return np.asarray(self._links[table] @ values.astype(np.float32), float)
-
     def ports(self, slots: Ints) -> Ints:
         """(all rows, len(slots))."""
-        pairs = zip(self._tables, self._first_port, strict=True)
+        pairs = zip(self._tables, 2 * self._offsets[:-1], strict=True)
         return np.vstack([np.add(t.ports.take(slots, 0).T, first, order="C") for t, first in pairs])
 
     def add_up(self, ports: Ints, values: Floats) -> Floats:
@@ -128,13 +125,14 @@ class Graph:
         return np.bincount(ports.ravel(), values.ravel(), 2 * len(self.cells)).astype(float)
 
     def table_mean(self, ratios: Floats) -> Floats:
-        """(cells,) the mean of (cells,) ratios over each table, drawn toward 1 in a small one."""
-        sizes = np.diff(self._edges)
-        return np.repeat((np.add.reduceat(ratios, self._edges[:-1]) + 20) / (sizes + 20), sizes)
+        """(cells,) the mean of (cells,) ratios over each table, shrunk toward 1 in a small one."""
+        sizes = np.diff(self._offsets)
+        sums = np.add.reduceat(ratios, self._offsets[:-1])
+        return np.repeat((sums + _PSEUDO_CELLS) / (sizes + _PSEUDO_CELLS), sizes)
 
     def by_table(self, values: Floats) -> Floats:
         """(tables, n) the sums of (all rows, n) values."""
-        return np.stack([rows.sum(0) for rows in np.split(values, self._first_row[1:])])
+        return np.stack([rows.sum(0) for rows in np.split(values, self._row_splits)])
 
 
 def _without(values: Floats, skipped: Ints) -> NDArray[np.float32]:

@@ -25,11 +25,11 @@ def signs(fingerprints: Words, salt: int, rows: int) -> Ints:
     return mixed
 
 
-def derive_salt(*labels: int | str) -> int:
-    return xxhash.xxh3_64_intdigest(" ".join(map(str, labels)).encode())
+def derive_salt(*parts: int | str) -> int:
+    return xxhash.xxh3_64_intdigest(" ".join(map(str, parts)).encode())
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # every batch of users in a round needs the same keys
 def _row_keys(purpose: str, salt: int, rows: int) -> Words:
     return np.array([[derive_salt(purpose, salt, row)] for row in range(rows)], np.uint64)
 

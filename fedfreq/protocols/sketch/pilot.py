@@ -17,9 +17,23 @@ from fedfreq.protocols.sketch.counters import SIZE_TOPS, Counters
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.protocols.workload import Workload
 
-_TAILS = 3000
-_LEVELS = 60
-_CLEAR = 5.0  # standard deviations from which a cell holds a frequent item
+_TAILS, _LEVELS = 3000, 60  # candidate tails, and the rates in each; more are finer, and slower
+_HEAVY, _HEAVY_DENSE = 5.0, 3  # deviations that mark a heavy hitter; collisions have longer tails
+_MIN_COUNT = 0.5  # an item that the pilot missed may still occur among the other users
+_NORMAL_MAD = 0.6745  # the median absolute value of a standard normal
+_MIN_TAIL = 0.02  # the share of the pairs left to the tail, even if the head seems to hold all
+_RATE_MARGIN = 10  # the lowest rate is this factor below the tail's mean and a cell's deviation
+_HEAD_LEVELS = 10  # per unit of log count, so heavy hitters within about 10% share a level
+# Where the characteristic function is compared, in 1 / deviation: a normal's falls to 1% there.
+_ANGLES = np.array([0.3, 0.6, 1.0, 1.5, 2.2, 3.1])
+_RIDGE = 0.02  # on the covariance's diagonal, relatively, to allow for a rough model
+# The prior over tails. A wider one covers more workloads, but spreads the candidates thinner.
+_TOP_RANGE = 0.8  # a power law ends within this top share of the log rates
+_PLATEAU_WIDTH = 0.2  # twice a plateau's variance in log rate
+_MIX_SPAN = 3  # half the tails have no plateau, 1 / _MIX_SPAN have some, and the rest are all one
+_HEAD_MISREAD = 0.05  # the chance that the head took more of the pairs than it seemed to
+_MAX_MASS_ERROR = 0.9  # on the relative error in a tail's pairs, so that some remain
+_TRIMS = 3  # rescaling a trimmed tail overfills the domain again, by less each time
 _CLEAR_BIN = 4.0
 _MISFIT = 0.3  # how far a size bin may lie from a log-normal law, relatively
 
@@ -105,66 +119,64 @@ def _sizes(counters: Counters, domain_size: int) -> tuple[Floats, Floats]:
 
 
 def _dense(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
-    """Cells are counts. The faint ones are scaled to share the pairs that the clear ones leave."""
-    count = np.maximum(cells, 0.5)
-    faint = cells < 3 * math.sqrt(noise) + 1
-    if faint.any():
-        count[faint] *= min(max(pairs - count[~faint].sum(), 1) / count[faint].sum(), 1)
+    """Cells are counts. Those within the noise are scaled to the pairs that the others leave."""
+    count = np.maximum(cells, _MIN_COUNT)
+    weak = cells < _HEAVY_DENSE * math.sqrt(noise) + 1
+    if weak.any():
+        count[weak] *= min(max(pairs - count[~weak].sum(), 1) / count[weak].sum(), 1)
     return count, np.ones((1, len(count))), np.ones(1)
 
 
 def _hashed(
     table: Floats, noise: float, pairs: float, uncertainty: float, slots: int
 ) -> tuple[Floats, Floats, Floats]:
-    """(levels,) counts, (crowds, levels) slots at each, and (crowds,) weights.
+    """(levels,) counts, (workloads, levels) slots at each, and (workloads,) weights.
 
     ``uncertainty`` is the relative error in ``pairs``.
     """
     rows, width = table.shape
     cells = np.abs(table.ravel())
-    deviation = max(float(np.median(cells)) / 0.6745, math.sqrt(noise), 1.0)
-    rest, head = cells[cells <= _CLEAR * deviation], cells[cells > _CLEAR * deviation]
-    # Frequent slots that fall in one cell look like one.
+    deviation = max(float(np.median(cells)) / _NORMAL_MAD, math.sqrt(noise), 1.0)
+    rest, head = cells[cells <= _HEAVY * deviation], cells[cells > _HEAVY * deviation]
+    # Heavy hitters that collide look like one, so estimate their number by linear counting.
     heads = -width * math.log1p(-len(head) / len(cells))
     each = heads / max(len(head), 1)
-    left = max(pairs - each * head.sum(), 0.02 * pairs)
-    rate = np.geomspace(min(left / slots, deviation) / 10, _CLEAR * deviation, _LEVELS)
+    left = max(pairs - each * head.sum(), _MIN_TAIL * pairs)
+    rate = np.geomspace(min(left / slots, deviation) / _RATE_MARGIN, _HEAVY * deviation, _LEVELS)
     tails = _tails(rate, left, uncertainty * pairs / left, max(slots - heads, 1))
 
     # A cell is a compound Poisson number, so its characteristic function has a closed form.
-    angle = np.minimum(np.array([0.3, 0.6, 1.0, 1.5, 2.2, 3.1]) / deviation, math.pi)
+    angle = np.minimum(_ANGLES / deviation, math.pi)
     fading, turning = np.outer(rate, 1 - np.cos(angle)), np.outer(rate, np.sin(angle))
     exponent = tails @ (np.exp(-fading) * np.cos(turning) - 1) / width
     expected = np.exp(exponent - noise * (1 - np.cos(angle)))
     waves = np.cos(np.outer(angle, rest))
     gap = expected - waves.mean(axis=1)
-    # Rows repeat the same users, so they count as one. The ridge allows for a rough model.
+    # Rows repeat the same users, so they count as one.
     covariance = np.cov(waves) / (len(rest) / rows)
-    covariance += np.diag(0.02 * np.diag(covariance) + 1 / len(rest) ** 2)
+    covariance += np.diag(_RIDGE * np.diag(covariance) + 1 / len(rest) ** 2)
     weight = _normalised(-np.sum(gap * np.linalg.solve(covariance, gap.T).T, axis=1) / 2)
 
-    level, members = np.unique(np.rint(10 * np.log(head)), return_counts=True)
+    level, members = np.unique(np.rint(_HEAD_LEVELS * np.log(head)), return_counts=True)
     items = np.hstack((tails, np.broadcast_to(each * members, (len(tails), len(level)))))
-    return np.append(rate, np.exp(level / 10)), items, weight
+    return np.append(rate, np.exp(level / _HEAD_LEVELS)), items, weight
 
 
 def _tails(rate: Floats, pairs: float, uncertainty: float, slots: float) -> Floats:
     """(tails, levels) slots at each rate: power laws that end anywhere, some with a plateau."""
     draw = np.random.default_rng(0).random((6, _TAILS, 1))
     log, ends = np.log(rate), np.log(rate[[0, -1]])
-    top = ends[1] - draw[0] ** 2 * np.ptp(ends) * 0.8
+    top = ends[1] - draw[0] ** 2 * np.ptp(ends) * _TOP_RANGE
     # The pairs at each level, for Zipf exponents from 1/2 up.
     power = np.exp((2 * draw[1] - 1) * (log - top)) * (log <= top)
-    plateau = np.exp(-((log - ends[0] - draw[2] * np.ptp(ends)) ** 2) / 0.2)
-    mix = np.clip(3 * draw[3] - 1.5, 0, 1)
-    # Now and then the frequent slots took more of the pairs than they seemed to.
-    total = pairs * np.where(
-        draw[4] < 0.05, draw[5], 1 + min(2 * uncertainty, 0.9) * (2 * draw[5] - 1)
-    )
+    plateau = np.exp(-((log - ends[0] - draw[2] * np.ptp(ends)) ** 2) / _PLATEAU_WIDTH)
+    mix = np.clip(_MIX_SPAN * draw[3] - _MIX_SPAN / 2, 0, 1)
+    error = min(2 * uncertainty, _MAX_MASS_ERROR) * (2 * draw[5] - 1)
+    total = pairs * np.where(draw[4] < _HEAD_MISREAD, draw[5], 1 + error)
     mass = (1 - mix) * power / power.sum(1)[:, None] + mix * plateau / plateau.sum(1)[:, None]
     items = total * mass / rate
     # The domain has room for only so many: drop the rarest, and give their pairs to the others.
-    for _ in range(3):
+    for _ in range(_TRIMS):
         room = slots - (items[:, ::-1].cumsum(axis=1)[:, ::-1] - items)
         items = np.clip(room, 0, items)
         items *= total / (items @ rate)[:, None]

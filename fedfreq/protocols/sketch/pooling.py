@@ -1,7 +1,7 @@
-"""A count that is split among rounds, each of which is measured on its own.
+"""A random-effects model of a count that is split among separately measured rounds.
 
 Round m holds the share p_m of the count, give or take an error of variance p_m x scatter, and these
-errors add up to 0. Users dealt out at random give a scatter equal to the count.
+errors add up to 0. Users assigned at random give a scatter equal to the count.
 """
 
 from dataclasses import dataclass
@@ -11,10 +11,14 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 
+_LARGE = 4  # drift is learned from counts this many deviations, and as many users, above 0
+_MAX_WEIGHT = 10  # times the median weight, so that the largest counts do not decide alone
+_SIGNIFICANT = 2  # standard errors taken off each estimate, so that noise is not read as drift
+
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
-    """Measurements in the form that adds up: 1 / variance, and measurement / variance."""
+    """Measurements in information form, which adds up: 1 / variance, and measurement / variance."""
 
     precision: Floats
     weighted: Floats
@@ -22,9 +26,9 @@ class Measurements:
 
 @dataclass(frozen=True, eq=False)
 class Parts:
-    """What rounds say of whole counts. The terms of several rounds add up.
+    """Each round's terms in the pooled estimate of whole counts. They add up over rounds.
 
-    held:      the round's share, shrunk as far as its own reading explains its scatter
+    held:      the round's share, shrunk as far as its own measurement explains its scatter
     precision: over the sum of ``held``, the precision of the whole count
     weighted:  over the sum of ``precision``, the measurement of the whole count
     """
@@ -86,9 +90,9 @@ class Drift:
     def learn(
         self, slots: Ints, share: Floats, scatter: Floats, rounds: Measurements, step: float
     ) -> None:
-        """Move toward the scatter that the (rounds, slots) readings show beyond two errors."""
+        """Take a damped step toward the significant scatter in (rounds, slots) measurements."""
         count, variance = Parts.of(share, scatter, rounds).whole().measurement()
-        large = count > 4 * np.sqrt(variance) + 4
+        large = count > _LARGE * np.sqrt(variance) + _LARGE
         self.own *= 1 - step
         self.common *= 1 - step
         if not large.any():
@@ -101,9 +105,11 @@ class Drift:
         excess = (weight * (gap**2 - (1 - share) * noise)).sum(0) / information - count
         error = np.sqrt(2 / information)
 
-        say = (count**2 / error) ** 2
-        say = np.minimum(say, 10 * np.median(say))  # the largest counts must not decide alone
-        common = say @ (excess / count**2) - 2 * np.linalg.norm(say * error / count**2)
-        self.common += step * float(np.clip(common / say.sum(), 0, 1))
-        own = excess - self.common * count**2 - 2 * error
+        trust = (count**2 / error) ** 2
+        trust = np.minimum(trust, _MAX_WEIGHT * np.median(trust))
+        common = trust @ (excess / count**2) - _SIGNIFICANT * np.linalg.norm(
+            trust * error / count**2
+        )
+        self.common += step * float(np.clip(common / trust.sum(), 0, 1))
+        own = excess - self.common * count**2 - _SIGNIFICANT * error
         self.own[slots[large]] += step * own.clip(0, count**2)

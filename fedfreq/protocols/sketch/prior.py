@@ -1,4 +1,4 @@
-"""A prior that is learned from many noisy measurements, and the posteriors that it gives."""
+"""Empirical Bayes: a prior learned from many noisy measurements, and their posteriors."""
 
 import math
 from copy import copy
@@ -11,24 +11,34 @@ from fedfreq.arrays import Floats, Ints
 
 Z95 = 1.959964
 
-_EXACT_COUNTS = 10
-_GROWTH = 1.2
+# Small counts are point masses. Larger ones lie on a geometric grid, each with a deviation of
+# _WIDTH grid steps, so that neighbours overlap. A finer grid is sharper, and slower.
+_EXACT_COUNTS, _GROWTH, _WIDTH = 10, 1.2, 0.55
+_SCALES = np.geomspace(1e-2, 1e2, 200)  # tried for the first guess, relative to the mean count
+_MEAN_SLACK = 0.01  # relative; the mean count is never held exactly
+_MEANS, _MEAN_SD = 41, 0.03  # the grid over [-1, 1], whose neighbours overlap too
+_PSEUDO_COUNTS, _PSEUDO_MEANS = 2, 12  # the first guess's weight in EM; more is steadier but biased
 _FEW = 30.0  # a component that explains fewer measurements shares its weight with its neighbours
+_MAX_TILT = 0.3  # on a weight's logarithm in one step, since Newton's method can overshoot
+_OVERLAP = 0.5  # a posterior counts as normal with this share of its variance within components
+# Bins per octave of variance, per standard deviation of a measurement near 0, and per unit of its
+# logarithm far from 0. More bins are more exact, and slower.
+_BINS_PER_OCTAVE, _BINS_PER_SD, _BINS_PER_LOG = 6, 3, 48
+_LOG_FLOOR, _TINY = -80, 1e-12  # guard against underflow and division by zero
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """A mixture of normal laws, in rising order. All arrays are (components,).
+    """A Gaussian mixture, in order of centre. All arrays are (components,).
 
-    A component of variance 0 is an exact value. ``guess`` is the first guess at the weights,
-    as imagined measurements that stay among the real ones. Learning keeps the mean within
-    ``mean_range``, as far as the measurements allow.
+    A component of variance 0 is a point mass. ``pseudo_counts`` are added to the weights in each
+    EM step. Learning keeps the mean within ``mean_range``, as far as the measurements allow.
     """
 
     centre: Floats
     variance: Floats
     weight: Floats
-    guess: Floats
+    pseudo_counts: Floats
     mean_range: tuple[float, float] = (-math.inf, math.inf)
 
     @classmethod
@@ -39,23 +49,22 @@ class Prior:
             np.arange(min(_EXACT_COUNTS, most + 1)), _EXACT_COUNTS * _GROWTH ** np.arange(steps + 1)
         )
         gap = np.gradient(centre)
-        variance = np.where(centre < _EXACT_COUNTS, 0, (0.55 * gap) ** 2)
+        variance = np.where(centre < _EXACT_COUNTS, 0, (_WIDTH * gap) ** 2)
         edges = np.concatenate(([0], (centre[1:] + centre[:-1]) / 2, centre[-1:]))
-        # Lomax laws of many scales; take the one whose mean is nearest.
+        # Lomax distributions of many scales; take the one whose mean is nearest.
         typical = max(average, uncertainty / 2)
-        scales = typical * np.geomspace(1e-2, 1e2, 200)[:, None]
-        weights = -np.diff(1 / (1 + edges / scales))
+        weights = -np.diff(1 / (1 + edges / (typical * _SCALES[:, None])))
         weights /= weights.sum(axis=1, keepdims=True)
         guess = weights[np.abs(weights @ centre - typical).argmin()]
-        mean_range = (0.99 * average - uncertainty, 1.01 * average + uncertainty)
-        return cls(centre, variance, guess, 2 * guess, mean_range)
+        low, high = (1 - _MEAN_SLACK) * average, (1 + _MEAN_SLACK) * average
+        mean_range = (low - uncertainty, high + uncertainty)
+        return cls(centre, variance, guess, _PSEUDO_COUNTS * guess, mean_range)
 
     @classmethod
     def over_means(cls) -> Self:
-        """Even over [-1, 1]."""
-        centre = np.linspace(-1, 1, 41)
-        guess = np.full(len(centre), 1 / len(centre))
-        return cls(centre, np.full(len(centre), 0.03**2), guess, 12 * guess)
+        """Uniform over [-1, 1]."""
+        centre, guess = np.linspace(-1, 1, _MEANS), np.full(_MEANS, 1 / _MEANS)
+        return cls(centre, np.full(_MEANS, _MEAN_SD**2), guess, _PSEUDO_MEANS * guess)
 
     def of_share(self, share: float) -> Self:
         """A first guess at the counts among a share of the users, who may be unlike the rest."""
@@ -88,26 +97,26 @@ class Observations:
         self._precision = 1 / (self._variance[:, None] + prior.variance)
         log = np.log(self._precision) - self._gap**2 * self._precision
         log -= log.max(axis=1, keepdims=True)
-        self._likelihood = np.exp(np.maximum(log / 2, -80))
+        self._likelihood = np.exp(np.maximum(log / 2, _LOG_FLOOR))
 
     def at(self, index: Ints) -> Self:
-        """The evidence on the measurements at ``index``, under the same prior."""
+        """The observations at ``index``, under the same prior."""
         return type(self)(self.measured[index], self.variance[index], self.prior)
 
     def learned(self, steps: int) -> Self:
-        """The same evidence, under a prior moved toward the mean posterior (smoothed EM)."""
+        """The same observations, under the prior after ``steps`` of smoothed EM."""
         weight, centre = self.prior.weight, self.prior.centre
-        # Only values that the noise blurs with the typical one have room to make up the mean.
-        blur = np.exp(np.average(np.log(self._variance), weights=self._size))
-        hidden = np.exp(-((centre - self.prior.median) ** 2) / (4 * blur))
+        # To correct the mean, move only components that the noise confuses with the median.
+        noise = np.exp(np.average(np.log(self._variance), weights=self._size))
+        free = np.exp(-((centre - self.prior.median) ** 2) / (4 * noise))
         low, high = self.prior.mean_range
         weighted = self._likelihood * self._components()[1]
         for _ in range(steps):
             each = self._size / (self._likelihood @ weight)
             mean = float(each @ weighted @ weight) / self.measured.size
-            weight = _smoothed(weight * (each @ self._likelihood)) + self.prior.guess
+            weight = _smoothed(weight * (each @ self._likelihood)) + self.prior.pseudo_counts
             gap = min(max(mean, low), high) - mean
-            weight = _tilted(weight / weight.sum(), centre, hidden, gap)
+            weight = _tilted(weight / weight.sum(), centre, free, gap)
         learned = copy(self)
         learned.prior = replace(self.prior, weight=weight)
         return learned
@@ -115,7 +124,7 @@ class Observations:
     def moments(self) -> tuple[Floats, Floats]:
         """The posterior means and variances."""
         mean, variance = _mixed(*self._components())
-        # Tweedie: the mean's slope in the measurement is the ratio of the two variances.
+        # Tweedie's formula: the mean's slope in the measurement is the ratio of the two variances.
         slope = variance / self._variance
         slopes = slope[self._bin]
         means = (mean - slope * self._measured)[self._bin] + slopes * self.measured
@@ -130,7 +139,7 @@ class Observations:
         share, centre, within = self._components()
         means, variances = self.moments()
         _, spread = _mixed(share, centre, within)
-        overlap = (np.einsum("bk,bk->b", share, within) > 0.5 * spread)[self._bin]
+        overlap = (np.einsum("bk,bk->b", share, within) > _OVERLAP * spread)[self._bin]
         below = share.cumsum(axis=1)
         bins = np.arange(len(share))
         ends = []
@@ -155,15 +164,11 @@ def _mixed(share: Floats, centre: Floats, within: Floats) -> tuple[Floats, Float
 
 
 def _bins(measured: Floats, variance: Floats) -> tuple[Ints, Ints]:
-    """Each pair's bin, and the (bins,) sizes.
-
-    A bin spans a sixth of an octave of variance, and a third of a standard deviation of the
-    measurement or, far from 0, 2% of it.
-    """
+    """The bin of each (measurement, variance) pair, and the (bins,) sizes."""
     variance32 = variance.astype(np.float32)
-    level = np.rint(6 * np.log2(variance32)).astype(np.int64)
-    score = measured.astype(np.float32) / (16 * np.sqrt(variance32))
-    step = np.rint(np.copysign(48 * np.log1p(np.abs(score)), score)).astype(np.int64)
+    level = np.rint(_BINS_PER_OCTAVE * np.log2(variance32)).astype(np.int64)
+    score = measured.astype(np.float32) / (_BINS_PER_LOG / _BINS_PER_SD * np.sqrt(variance32))
+    step = np.rint(np.copysign(_BINS_PER_LOG * np.log1p(np.abs(score)), score)).astype(np.int64)
     level -= level.min()
     step -= step.min()
     key = step * (level.max() + 1) + level
@@ -173,7 +178,7 @@ def _bins(measured: Floats, variance: Floats) -> tuple[Ints, Ints]:
 
 
 def _smoothed(explained: Floats) -> Floats:
-    """Let neighbouring components even out, the more so the less they explain."""
+    """Smooth EM's expected counts with a (1, 2, 1) / 4 kernel, which fades as they grow."""
     flow = np.diff(explained) / 4 / (1 + (explained[1:] + explained[:-1]) / _FEW)
     return explained + np.diff(flow, prepend=0, append=0)
 
@@ -185,5 +190,6 @@ def _tilted(weight: Floats, centre: Floats, free: Floats, gap: float) -> Floats:
     """
     movable = weight * free
     offset = centre - np.average(centre, weights=movable)
-    tilt = np.exp(np.clip(gap * offset / max(float(movable @ offset**2), 1e-12), -0.3, 0.3))
+    curvature = max(float(movable @ offset**2), _TINY)
+    tilt = np.exp(np.clip(gap * offset / curvature, -_MAX_TILT, _MAX_TILT))
     return np.asarray(weight + movable * (tilt / np.average(tilt, weights=movable) - 1))

@@ -1,10 +1,10 @@
 """Belief propagation between the slots and the cells of any number of tables.
 
-A cell tells each of its slots what is left when the other slots are subtracted, and how surely.
-A slot weighs these readings under a prior that is learned on the way, and answers each cell with
-the belief that leaves that cell out. Most slots are faint: they matter to no single cell, so a
-first-order correction in each cell stands in for their answers (approximate message passing),
-and they cost a few sparse products. Only the clear slots keep a message on every edge.
+A cell sends each of its slots its value less the other slots' means, with a variance. A slot
+combines these under a prior learned by EM, and sends each cell its posterior without that cell.
+Most slots are weak: they matter to no single cell, so an Onsager term in each cell stands in for
+their messages (approximate message passing), and they cost a few sparse products. Only the strong
+slots keep a message on every edge.
 """
 
 import math
@@ -18,105 +18,112 @@ from fedfreq.protocols.sketch.graph import Graph, SummedTable, gross, net, signe
 from fedfreq.protocols.sketch.pooling import Drift, Measurements, Parts
 from fedfreq.protocols.sketch.prior import Observations, Prior
 
-_STEP = 0.7  # how far a pass moves each belief; whole steps oscillate
-_LEAST_PASSES, _MOST_PASSES = 7, 60
-_SETTLED = 0.02  # three passes leave the typical cell's variance within this share
-_FAINT = 0.05  # a faint slot's expected square, over the variance of a table's measurement
-_UNLIKE = 0.25  # the squared relative spread of a frequency among rounds
-_CLEAR_PER_CELL = 4
-_EDGES_AT_ONCE = 1 << 17
-# The other slots' errors have heavy tails. Past a squared score of _OUTLIER, a residual's
-# surprise grows only as _TAIL x its logarithm.
-_OUTLIER, _TAIL = 8.0, 3.0
-_STUCK, _RESTARTS = 11.0, 2  # a squared score that settled beliefs should not leave
+_DAMPING = 0.7  # the weight of each update; undamped messages oscillate
+_MIN_PASSES, _MAX_PASSES = 7, 60  # a slow start can pass for convergence, which may never come
+_WINDOW, _TOLERANCE = 3, 0.02  # converged: the cells' mean log variance is flat over these passes
+_EM_STEPS_PER_PASS, _EM_STEPS = 5, 50  # a pass resumes from the last prior; a lone fit needs more
+_START_MARGIN = 4  # on the first variance, since the median cell misses the frequent slots
+_MASS_SLACK = 1.25  # posterior means may add up to this times the most pairs expected
+_WEAK = 0.05  # a weak slot's largest signal-to-noise ratio in one table; lower is slower
+_STRONG_PER_CELL, _STRONG_EXTRA = 4, 500  # limit the strong slots, and so the cost of a pass
+_HETEROGENEOUS = 0.25  # a frequency's squared relative spread at which rounds may be read apart
+_EDGES_AT_ONCE = 1 << 17  # keeps the temporary arrays small
+_TINY = 1e-12  # guards against division by zero
+# The other slots' errors have heavy tails. Past a squared z-score of _OUTLIER, a residual's loss
+# grows only as _TAIL x its logarithm, and none counts for over _WINSOR in the overdispersion.
+_OUTLIER, _TAIL, _WINSOR = 8.0, 3.0, 25
+_STUCK, _RESTARTS = 11.0, 2  # a squared z-score (1 in 1,000 by chance) that prompts a restart
 
 
 def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) -> Observations:
-    """The evidence on each slot's count over all the tables, or in the ``first`` alone.
+    """Observations of each slot's count over all the tables, or in the ``first`` alone.
 
     ``prior`` is the first guess at the counts over all the tables.
     """
     graph = Graph(tables)
-    if graph.tables == 1 and not graph.crowded.any():
+    if graph.tables == 1 and not graph.collided.any():
         counts = signed(graph.cells)[tables[0].ports].mean(axis=1)
         variance = graph.noise[0] / len(graph.table_of_row)
-        return Observations(counts, np.full(len(counts), variance), prior).learned(50)
+        return Observations(counts, np.full(len(counts), variance), prior).learned(_EM_STEPS)
     beliefs = _Beliefs(graph, prior)
     joint = beliefs.settle()
     if graph.tables == 1:
         return joint
 
     guesses = [prior.of_share(share) for share in graph.share[:, 0]]
-    if beliefs.drift.common * graph.tables > _UNLIKE:
-        # Rounds this unlike may mislead each other more than they help, and the joint reading
-        # then overrates itself by about its worst misfit.
+    if beliefs.drift.common * graph.tables > _HETEROGENEOUS:
+        # Rounds this different may mislead each other more than they help. The joint variance
+        # is then too small by about the largest overdispersion.
         apart = [propagate([table], guess) for table, guess in zip(tables, guesses, strict=True)]
         measured = np.sum([each.measured for each in apart], axis=0)
         variance = np.sum([each.variance for each in apart], axis=0)
-        if np.median(variance) < beliefs.misfit.max() * np.median(joint.variance):
-            return apart[0] if first else Observations(measured, variance, prior).learned(50)
-    return Observations(*beliefs.in_first_table(), guesses[0]).learned(50) if first else joint
+        if np.median(variance) < beliefs.overdispersion.max() * np.median(joint.variance):
+            return apart[0] if first else Observations(measured, variance, prior).learned(_EM_STEPS)
+    if first:
+        return Observations(*beliefs.in_first_table(), guesses[0]).learned(_EM_STEPS)
+    return joint
 
 
 class _Beliefs:
     """The state between passes.
 
     mean, variance:           (slots,) of each count over all tables
-    clear:                    (clear,) the slots that keep messages
-    ports:                    (all rows, clear) their edges
-    edge_mean, edge_variance: (all rows, clear) what they tell each of their cells
-    by_table:                 (tables, clear) what each table told them
-    echo:                     (cells,) the part of the faint slots' means that the cell caused
-    residual, cell_variance:  (cells,) what no slot explains, and how large that should be
-    misfit:                   (cells,) the factor on the variances that makes the residuals fit
+    strong:                   (strong,) the slots that keep messages
+    ports:                    (all rows, strong) their edges
+    edge_mean, edge_variance: (all rows, strong) their messages to their cells
+    by_table:                 (tables, strong) each table's messages to them, combined
+    onsager:                  (cells,) the part of the weak slots' means that the cell caused
+    residual, cell_variance:  (cells,) what no slot explains, and its predicted variance
+    overdispersion:           (cells,) the factor on the variances that makes the residuals fit
     """
 
     def __init__(self, graph: Graph, prior: Prior) -> None:
         self.graph, self.prior = graph, prior
         self.drift = Drift(graph.slots)
         self.mean, self.variance = np.full(graph.slots, prior.mean), np.zeros(graph.slots)
-        self.echo = np.zeros(len(graph.cells))
-        self.clear: Ints = np.zeros(0, np.int64)
-        self.ports = graph.ports(self.clear)
+        self.onsager = np.zeros(len(graph.cells))
+        self.strong: Ints = np.zeros(0, np.int64)
+        self.ports = graph.ports(self.strong)
         self.edge_mean, self.edge_variance = np.zeros((2, *self.ports.shape))
         self._update_cells()
         # The prior's variance is all in its tail, so start from what a typical cell allows.
         square = (self.residual**2 - graph.noise).clip(0) / graph.cell_share**2
-        self.variance += 4 * np.median((square / graph.load.clip(1))[graph.load > 0]) + prior.mean
+        typical = np.median((square / graph.load.clip(1))[graph.load > 0])
+        self.variance += _START_MARGIN * typical + prior.mean
         self._update_cells()
 
     def settle(self) -> Observations:
         observed = self._converge()
         for _ in range(_RESTARTS):
-            if not self._free_outvoted():
+            if not self._widen_stuck():
                 break
             observed = self._converge()
         return observed
 
     def _converge(self) -> Observations:
-        """Return the last evidence that claims no more pairs than there are, or the nearest.
+        """Return the last pass whose counts do not exceed the number of pairs, or else the closest.
 
-        In a table that is far too small, slots take turns to claim the same users.
+        In a table that is far too small, messages oscillate and count the same users twice.
         """
         levels, best, least = [], None, math.inf
-        for passes in range(1, _MOST_PASSES + 1):
+        for passes in range(1, _MAX_PASSES + 1):
             observed = self._update_slots()
             mean, variance = observed.moments()
             top = mean.argmax()
             still = (mean[top] - self.mean[top]) ** 2 < observed.variance[top]
             self._update_beliefs(observed.prior, mean, variance)
             self._update_cells()
-            if (claimed := max(mean.mean() / self.prior.mean_range[1], 1.25)) <= least:
-                best, least = observed, claimed
+            if (mass := max(mean.mean() / self.prior.mean_range[1], _MASS_SLACK)) <= least:
+                best, least = observed, mass
             levels.append(np.log(self.cell_variance).mean())
-            if passes >= _LEAST_PASSES and still and np.ptp(levels[-3:]) < _SETTLED:
+            if passes >= _MIN_PASSES and still and np.ptp(levels[-_WINDOW:]) < _TOLERANCE:
                 break
         return best or observed
 
-    def _free_outvoted(self) -> bool:
-        """Reopen the counts that most cells of a table still ask for; say if there are any.
+    def _widen_stuck(self) -> bool:
+        """Widen the beliefs that most of their cells in a table put too low; say if there are any.
 
-        Quiet cells can outvote them: those of other rounds, or one where two counts cancel.
+        Other cells can hold such a count down: those of other rounds, or one where counts cancel.
         """
         graph, found = self.graph, False
         for table, rows in enumerate(np.bincount(graph.table_of_row)):
@@ -124,11 +131,11 @@ class _Beliefs:
             residual = signed(self.residual[cells])
             stuck = residual > np.sqrt(_STUCK * unsigned(self.cell_variance[cells]))
             if rows > 1 and stuck.any():
-                asked = graph.collect_one(table, stuck.astype(float)) > rows / 2
-                square = (graph.collect_one(table, residual * stuck)[asked] / rows) ** 2
-                self.variance[asked] += square
-                self.drift.own[asked] += square / graph.share[table] * (graph.tables > 1)
-                found |= bool(asked.any())
+                low = graph.collect({table: stuck.astype(float)}) > rows / 2
+                square = (graph.collect({table: residual * stuck})[low] / rows) ** 2
+                self.variance[low] += square
+                self.drift.own[low] += square / graph.share[table] * (graph.tables > 1)
+                found |= bool(low.any())
         if found:
             self._update_cells()
         return found
@@ -140,113 +147,112 @@ class _Beliefs:
         return self._part(0, scatter).given(whole, *whole.measurement(), scatter)
 
     def _part(self, table: int, scatter: Floats) -> Parts:
-        """What one table says of all the slots."""
-        graph, share = self.graph, self.graph.share[table]
-        variance = self.cell_variance[graph.cells_of(table)]
-        precision = graph.collect_one(table, unsigned(1 / variance))
-        pull = graph.collect_one(table, signed(self.residual[graph.cells_of(table)] / variance))
-        weighted = pull + precision * share * self.mean
-        precision[self.clear] = self.by_table.precision[table]
-        weighted[self.clear] = self.by_table.weighted[table]
+        """One table's terms in the pooled estimate of every slot."""
+        graph, share, cells = self.graph, self.graph.share[table], self.graph.cells_of(table)
+        precision = graph.collect({table: unsigned(1 / self.cell_variance[cells])})
+        gradient = graph.collect({table: signed(self.residual[cells] / self.cell_variance[cells])})
+        weighted = gradient + precision * share * self.mean
+        precision[self.strong] = self.by_table.precision[table]
+        weighted[self.strong] = self.by_table.weighted[table]
         return Parts.of(share, scatter, Measurements(precision, weighted))
 
     def _update_cells(self) -> None:
-        graph, clear, share = self.graph, self.clear, self.graph.cell_share
-        expected = share * graph.spread_signed(self.mean, clear)
+        graph, strong, share = self.graph, self.strong, self.graph.cell_share
+        expected = share * graph.spread_signed(self.mean, strong)
         expected += net(graph.add_up(self.ports, self.edge_mean))
-        self.residual = graph.cells - expected + self.echo
-        variance = graph.noise + share**2 * graph.spread_unsigned(self.variance, clear)
+        self.residual = graph.cells - expected + self.onsager
+        variance = graph.noise + share**2 * graph.spread_unsigned(self.variance, strong)
         variance += gross(graph.add_up(self.ports, self.edge_variance))
         if graph.tables > 1:
             scatter = self.drift.scatter(self.mean, self.variance)
-            variance += share * (1 - share) * graph.spread_unsigned(scatter, clear)
-        # Raising the variances to fit the residuals takes in what the model lacks. They are never
-        # lowered: small residuals may be a table's own echo. A cell with one slot has known noise.
+            variance += share * (1 - share) * graph.spread_unsigned(scatter, strong)
+        # Variances are raised to fit the residuals, which absorbs model error. They are never
+        # lowered: small residuals may be overfitting. A cell with one slot has known noise.
         square = self.residual**2
-        misfit = graph.table_mean(np.minimum(square / variance, 25))
-        self.misfit = np.where(graph.crowded, misfit.clip(1), 1)
-        variance = np.maximum(variance * self.misfit, graph.noise)
-        surprise = np.maximum(graph.crowded * share * square / (_OUTLIER * variance), 1)
-        self.cell_variance = variance * surprise / (1 + _TAIL / _OUTLIER * np.log(surprise))
+        chi_square = graph.table_mean(np.minimum(square / variance, _WINSOR))
+        self.overdispersion = np.where(graph.collided, chi_square.clip(1), 1)
+        variance = np.maximum(variance * self.overdispersion, graph.noise)
+        excess = np.maximum(graph.collided * share * square / (_OUTLIER * variance), 1)
+        self.cell_variance = variance * excess / (1 + _TAIL / _OUTLIER * np.log(excess))
 
     def _update_slots(self) -> Observations:
-        """Measure every slot as if it were faint, then the clear ones edge by edge."""
+        """Measure every slot as if it were weak, then the strong ones edge by edge."""
         graph, share = self.graph, self.graph.cell_share
         variance = 1 / graph.collect_unsigned(share**2 / self.cell_variance)
-        pull = graph.collect_signed(share * self.residual / self.cell_variance)
-        measured = self.mean + variance * pull
-        self._choose_clear(Observations(measured, variance, self.prior))
+        gradient = graph.collect_signed(share * self.residual / self.cell_variance)
+        measured = self.mean + variance * gradient
+        self._choose_strong(Observations(measured, variance, self.prior))
 
-        clear = self.clear
-        scatter = self.drift.scatter(self.mean[clear], self.variance[clear], clear)
-        self.by_table = Measurements(*np.empty((2, graph.tables, len(clear))))
-        cells = np.stack((self.cell_variance, self.misfit, graph.noise, self.residual), axis=1)
+        strong = self.strong
+        scatter = self.drift.scatter(self.mean[strong], self.variance[strong], strong)
+        self.by_table = Measurements(*np.empty((2, graph.tables, len(strong))))
+        cells = np.stack((self.cell_variance, self.overdispersion, graph.noise, self.residual), 1)
         size = max(_EDGES_AT_ONCE // len(self.ports), 1)
-        for some in (slice(first, first + size) for first in range(0, len(clear), size)):
+        for some in (slice(first, first + size) for first in range(0, len(strong), size)):
             ports = self.ports[:, some]
-            cell_variance, misfit, noise, residual = np.moveaxis(cells.take(ports >> 1, 0), -1, 0)
+            cell_variance, factor, noise, residual = np.moveaxis(cells.take(ports >> 1, 0), -1, 0)
             residual = residual * (1 - 2 * (ports & 1))
-            precision = 1 / np.maximum(cell_variance - misfit * self.edge_variance[:, some], noise)
+            precision = 1 / np.maximum(cell_variance - factor * self.edge_variance[:, some], noise)
             edges = Measurements(precision, precision * (residual + self.edge_mean[:, some]))
-            self._answer_cells(some, edges, scatter[some])
+            self._send_to_cells(some, edges, scatter[some])
         whole = Parts.of(graph.share, scatter, self.by_table).whole()
-        measured[clear], variance[clear] = whole.measurement()
+        measured[strong], variance[strong] = whole.measurement()
         if graph.tables > 1:
-            self.drift.learn(clear, graph.share, scatter, self.by_table, _STEP)
-        return Observations(measured, variance, self.prior).learned(5)
+            self.drift.learn(strong, graph.share, scatter, self.by_table, _DAMPING)
+        return Observations(measured, variance, self.prior).learned(_EM_STEPS_PER_PASS)
 
-    def _answer_cells(self, some: slice, edges: Measurements, scatter: Floats) -> None:
+    def _send_to_cells(self, some: slice, edges: Measurements, scatter: Floats) -> None:
         graph, table = self.graph, self.graph.table_of_row
         tables = Measurements(graph.by_table(edges.precision), graph.by_table(edges.weighted))
         self.by_table.precision[:, some] = tables.precision
         self.by_table.weighted[:, some] = tables.weighted
-        rest = Measurements(
-            np.maximum(tables.precision[table] - edges.precision, 1e-12 * edges.precision),
+        cavity = Measurements(
+            np.maximum(tables.precision[table] - edges.precision, _TINY * edges.precision),
             tables.weighted[table] - edges.weighted,
         )
         if graph.tables == 1:
-            spread = 1 / rest.precision
-            mean, variance = Observations(rest.weighted * spread, spread, self.prior).moments()
+            spread = 1 / cavity.precision
+            mean, variance = Observations(cavity.weighted * spread, spread, self.prior).moments()
         else:
             share = graph.share[table]
-            part = Parts.of(share, scatter, rest)
+            part = Parts.of(share, scatter, cavity)
             whole = part + Parts.of(graph.share, scatter, tables).others(table)
             mean, variance = Observations(*whole.measurement(), self.prior).moments()
             # A count that now seems to be 0 does not scatter; one that has grown scatters more.
-            now = self.drift.scatter(mean, variance, self.clear[some])
+            now = self.drift.scatter(mean, variance, self.strong[some])
             mean, variance = part.given(whole, mean, variance, np.minimum(now, scatter))
             variance += np.maximum(now - scatter, 0) * (1 - share) * part.held
-        self.edge_mean[:, some] += _STEP * (mean - self.edge_mean[:, some])
-        self.edge_variance[:, some] += _STEP * (variance - self.edge_variance[:, some])
+        self.edge_mean[:, some] += _DAMPING * (mean - self.edge_mean[:, some])
+        self.edge_variance[:, some] += _DAMPING * (variance - self.edge_variance[:, some])
 
     def _update_beliefs(self, prior: Prior, mean: Floats, variance: Floats) -> None:
         graph, self.prior = self.graph, prior
-        self.mean += _STEP * (mean - self.mean)
-        self.variance += _STEP * (variance - self.variance)
-        faint = graph.cell_share**2 * graph.spread_unsigned(variance, self.clear)
-        echo = self.residual * np.minimum(faint / self.cell_variance, 1)
-        self.echo += _STEP * (echo - self.echo)
+        self.mean += _DAMPING * (mean - self.mean)
+        self.variance += _DAMPING * (variance - self.variance)
+        weak = graph.cell_share**2 * graph.spread_unsigned(variance, self.strong)
+        onsager = self.residual * np.minimum(weak / self.cell_variance, 1)
+        self.onsager += _DAMPING * (onsager - self.onsager)
 
-    def _choose_clear(self, observed: Observations) -> None:
+    def _choose_strong(self, observed: Observations) -> None:
         graph = self.graph
         mean, variance = observed.moments()
         square = np.maximum(variance, self.variance) + (mean - self.prior.median) ** 2
         weight = square / observed.variance
-        clear = np.flatnonzero(weight * graph.share.max() > _FAINT)
-        if len(clear) > (most := _CLEAR_PER_CELL * graph.largest + 500):
-            clear = np.sort(clear[np.argpartition(weight[clear], -most)[-most:]])
-        # Slots that stay clear keep their messages. The others tell every cell the same at first.
+        strong = np.flatnonzero(weight * graph.share.max() > _WEAK)
+        if len(strong) > (most := _STRONG_PER_CELL * graph.largest + _STRONG_EXTRA):
+            strong = np.sort(strong[np.argpartition(weight[strong], -most)[-most:]])
+        # Slots that stay strong keep their messages. New ones start from their marginals.
         place = np.full(graph.slots, -1)
-        place[self.clear] = np.arange(len(self.clear))
-        new = np.flatnonzero(place[clear] < 0)
-        shape = (len(self.ports), len(clear))
+        place[self.strong] = np.arange(len(self.strong))
+        new = np.flatnonzero(place[strong] < 0)
+        shape = (len(self.ports), len(strong))
         self.edge_mean, self.edge_variance = (
-            old.take(place[clear], axis=1) if old.size else np.empty(shape)
+            old.take(place[strong], axis=1) if old.size else np.empty(shape)
             for old in (self.edge_mean, self.edge_variance)
         )
         share = graph.share[graph.table_of_row]
-        mean, variance = self.mean[clear[new]], self.variance[clear[new]]
-        scatter = self.drift.scatter(mean, variance, clear[new])
+        mean, variance = self.mean[strong[new]], self.variance[strong[new]]
+        scatter = self.drift.scatter(mean, variance, strong[new])
         self.edge_mean[:, new] = share * mean
         self.edge_variance[:, new] = share**2 * variance + share * (1 - share) * scatter
-        self.clear, self.ports = clear, graph.ports(clear)
+        self.strong, self.ports = strong, graph.ports(strong)

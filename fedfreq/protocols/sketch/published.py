@@ -14,6 +14,7 @@ from fedfreq.errors import InputError
 ROWS = 5
 PILOT_ROWS, PILOT_WIDTH = 8, 200
 FITTED = 20
+_ROUNDING = 1e-12  # a whole width must not be rounded up for a floating-point error
 
 
 def worst_case_width(target: float, users: float) -> int:
@@ -56,4 +57,4 @@ def _checked(target: float) -> float:
 
 
 def _width(cells: float) -> int:
-    return max(math.ceil(cells * (1 - 1e-12)), 2)
+    return max(math.ceil(cells * (1 - _ROUNDING)), 2)
