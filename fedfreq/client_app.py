@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import cast
 
-from flwr.app import ConfigRecord, Context, Error, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable, Mod
 from numpy.typing import ArrayLike
 
 from fedfreq.configs import HandshakeRequest
 from fedfreq.errors import MalformedError, RefusedError
-from fedfreq.messages import QUERY, REFUSED, VECTOR_SUM, unwrap, wrap
+from fedfreq.messages import QUERY, VECTOR_SUM, check_version, refusal, unwrap, wrap
 from fedfreq.node.deployed import DeployedSite
 from fedfreq.node.hosting import HostedContext, in_flower_simulation
 from fedfreq.node.responder import State, answer_query, answer_vector_sum
@@ -61,6 +61,7 @@ def _handler(
         state = cast(State, context.state[action])
         try:
             request = unwrap(message)
+            check_version(request)
             site = _site(context, source, request, state)
             if action == QUERY:
                 body = answer_query(request, state, site)
@@ -69,14 +70,14 @@ def _handler(
             else:
                 body = answer_vector_sum(request, state, site, lambda: vector(context))
             return Message(wrap({"body": body}), reply_to=message)
-        except (RefusedError, MalformedError) as refusal:
+        except (RefusedError, MalformedError) as error:
             if not isinstance(context, HostedContext):
-                logging.getLogger("flwr").warning("fedfreq refused a request: %s", refusal)
-            return Message(Error(REFUSED, str(refusal)), reply_to=message)
+                logging.getLogger("flwr").warning("fedfreq refused a request: %s", error)
+            return Message(refusal(str(error)), reply_to=message)
         except Exception:
             # Flower would send the exception's text to the server, and it may quote the data.
             logging.getLogger("flwr").exception("fedfreq could not answer")
-            return Message(Error(REFUSED, _UNEXPLAINED), reply_to=message)
+            return Message(refusal(_UNEXPLAINED), reply_to=message)
 
     return handle
 

@@ -15,10 +15,11 @@ from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError
 from fedfreq.options import Options
+from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import skellam
 from fedfreq.protocols.base import Cost, Protocol
 from fedfreq.protocols.registry import protocol_named
-from fedfreq.summation import Cohort, Layout
+from fedfreq.summation import AGGREGATORS, Aggregator, Cohort, Layout
 from fedfreq.users import Users
 
 PARTS = ("all", "pilot", "rest")
@@ -58,12 +59,9 @@ class HandshakeRequest(_Json):
 
     @classmethod
     def opening(cls, query: str, options: Options, domain: Domain) -> Self:
-        local = protocol_named(options.protocol).local
-        delta, adjacency = (0.0, "replace") if local else (options.delta, options.adjacency)
-        table = options.table or ""
-        return cls(
-            query, table, domain.digest, domain.has_values, options.epsilon, delta, adjacency
-        )
+        promise = Guarantee.of(options)
+        budget = promise.epsilon, promise.delta, promise.adjacency
+        return cls(query, options.table or "", domain.digest, domain.has_values, *budget)
 
 
 @dataclass(frozen=True)
@@ -90,12 +88,20 @@ class HandshakeResponse:
 
 @dataclass(frozen=True)
 class SumConfig(_Json):
-    """One summation. Its bytes are bound into the keys, so nodes on other terms cannot mix."""
+    """One summation. Its bytes are bound into the keys, so nodes on other settings fail."""
 
     query: str
     cohort: Cohort
     layout: Layout
-    secure: bool
+    aggregation: str
+
+    def __post_init__(self) -> None:
+        if self.aggregation not in AGGREGATORS:
+            raise ValueError("unknown aggregation")
+
+    @property
+    def aggregator(self) -> Aggregator:
+        return AGGREGATORS[self.aggregation]
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,7 @@ class RoundConfig(SumConfig):
     seed: int | None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.part not in PARTS or self.adjacency not in ("add-remove", "replace"):
             raise ValueError("unknown part or adjacency")
         if not 0 < self.delta < 1:

@@ -1,22 +1,26 @@
-"""How fedfreq's bytes sit in Flower messages.
+"""How fedfreq's bytes sit in Flower messages, and how two releases recognise each other.
 
-A request holds named byte strings: ``handshake``; or ``body``, with ``config`` at a sum's first
-stage and ``domain`` if the node lacks it. A reply holds ``body``, or is an error.
+A request holds named byte strings: ``version``, and either ``handshake`` or ``body``. A sum's first
+stage adds ``config``, and ``domain`` if the node lacks it. A reply holds ``body``, or is an error.
+
+Releases of one WIRE_VERSION work together. Otherwise the node refuses every request, before it
+reads anything else. In all releases a refusal's code is _REFUSAL plus the node's wire version.
 """
 
 from collections.abc import Mapping
 
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Error, Message, RecordDict
 
-from fedfreq.errors import MalformedError
+from fedfreq.errors import MalformedError, RefusedError
 
 QUERY = "fedfreq"
 VECTOR_SUM = "fedfreq_sum"
-REFUSED = 1000  # error code; Flower's own are small numbers
+WIRE_VERSION = 2  # raise it when any message, or the meaning of any vector, changes
+_REFUSAL = 999  # Flower's own error codes are small numbers
 
 
 def wrap(parts: Mapping[str, bytes]) -> RecordDict:
-    return RecordDict({QUERY: ConfigRecord(dict(parts))})
+    return RecordDict({QUERY: ConfigRecord({"version": b"%d" % WIRE_VERSION, **parts})})
 
 
 def unwrap(message: Message) -> dict[str, bytes]:
@@ -24,3 +28,28 @@ def unwrap(message: Message) -> dict[str, bytes]:
     if not isinstance(record, ConfigRecord):
         raise MalformedError("the message holds no fedfreq record")
     return {name: value for name, value in record.items() if isinstance(value, bytes)}
+
+
+def check_version(request: Mapping[str, bytes]) -> None:
+    """At a node. The first release, 0.1.0, sends no version."""
+    if (server := int(request.get("version", b"1"))) != WIRE_VERSION:
+        raise RefusedError(_upgrade(server, WIRE_VERSION))
+
+
+def refusal(reason: str) -> Error:
+    return Error(_REFUSAL + WIRE_VERSION, reason)
+
+
+def explain(error: Error) -> str:
+    """At the server: why a node did not answer."""
+    if (node := error.code - _REFUSAL) < 1:
+        return f"Flower error {error.code}, {error.reason or ''}"
+    return (error.reason or "") if node == WIRE_VERSION else _upgrade(WIRE_VERSION, node)
+
+
+def _upgrade(server: int, node: int) -> str:
+    older = "server" if server < node else "node"
+    return (
+        f"upgrade fedfreq on the {older}: the server's messages are of version {server}, "
+        f"and the node's of version {node}"
+    )

@@ -1,38 +1,35 @@
-"""Every option, defined once for the command line, the Python call, `flwr run` and study files."""
+"""A query's options, for the command line, the Python calls, `flwr run` and study files."""
 
 import difflib
 import math
-import numbers
-import os
-from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Self
 
 from fedfreq.errors import InputError
+from fedfreq.option import Option, flag
+from fedfreq.protocols.base import Protocol
+from fedfreq.protocols.registry import BUILT_IN, protocol_named
+from fedfreq.summation import AGGREGATORS, Aggregator
 
-MAX_CELLS = 10_000_000
-MAX_BOUND = 4096
 MAX_NODES = 1_000_000
 MAX_ROUNDS = 10_000
 
 
-def _option(
-    kind: type,
-    default: Any,
-    group: str,
-    text: str,
-    *,
-    choices: tuple[str, ...] = (),
-    low: float = 1,
-    high: float = math.inf,
-) -> Any:
-    rules = {"kind": kind, "group": group, "help": text, "choices": choices, "range": (low, high)}
-    return field(default=default, metadata=rules)
+def _option(kind: type, default: Any, group: str, text: str, low: float = 1, **rules: Any) -> Any:
+    option = Option(kind, default, text, low=low, group=group, **rules)
+    return field(default=default, metadata={"option": option})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The settings of one query. None means that fedfreq works the setting out."""
+    """The settings of one query. None means that fedfreq works the setting out.
+
+    ``own`` holds the options that the protocol declares.
+    """
 
     user: str | None = _option(str, None, "Data", "User column; 'none' makes each row a user.")
     item: str | None = _option(str, None, "Data", "Item column: a name, or a number from 1.")
@@ -47,32 +44,9 @@ class Options:
     users: int | None = _option(int, None, "Data", "Draw this many users.", high=10**9)
     keys: int | None = _option(int, None, "Data", "Keys in a synthetic data set.", high=10**6)
 
-    protocol: str = _option(
-        str, "sketch", "Protocol", "sketch, privkv, privkvm, pckv or module:Class."
-    )
-    estimator: str = _option(str, "bayes", "Protocol", "bayes, median, mle, em or module:Class.")
-    max_items: int | None = _option(
-        int, None, "Protocol", "Most items that one user contributes.", high=MAX_BOUND
-    )
-    rows: int | None = _option(int, None, "Protocol", "Rows of the sketch.", high=64)
-    width: int | None = _option(int, None, "Protocol", "Cells in a row.", low=2, high=MAX_CELLS)
-    hashes: str = _option(
-        str, "hybrid", "Protocol", "What rounds share.", choices=("hybrid", "shared", "fresh")
-    )
-    target_error: float | None = _option(
-        float, None, "Protocol", "Largest acceptable error in any frequency.", low=1e-9, high=1
-    )
-    budget: str = _option(
-        str, "tight", "Protocol", "How PrivKV splits epsilon.", choices=("tight", "paper")
-    )
-    passes: int = _option(int, 3, "Protocol", "How often PrivKVM asks each user.", high=100)
-    variant: str = _option(
-        str,
-        "auto",
-        "Protocol",
-        "PrivKVM's form (real, virtual, adaptive) or PCKV's (unary, response).",
-        choices=("auto", "real", "virtual", "adaptive", "unary", "response"),
-    )
+    protocol: str = _option(str, "sketch", "Protocol", f"{', '.join(BUILT_IN)} or module:Class.")
+    estimator: str | None = _option(str, None, "Protocol", "One of the protocol's, or module:name.")
+    own: Mapping[str, Any] = field(default_factory=dict)
 
     epsilon: float = _option(float, 1.0, "Privacy", "A user's budget; inf adds no noise.", low=1e-3)
     delta: float = _option(
@@ -82,10 +56,10 @@ class Options:
         str, "distributed", "Privacy", "Who adds the noise.", choices=("distributed", "central")
     )
     adjacency: str = _option(
-        str, "add-remove", "Privacy", "What is hidden.", choices=("add-remove", "replace")
+        str, None, "Privacy", "What is hidden.", choices=("add-remove", "replace")
     )
     aggregation: str = _option(
-        str, "secure", "Privacy", "Whether vectors are masked.", choices=("secure", "plain")
+        str, "secure", "Privacy", "Whether vectors are masked.", choices=tuple(AGGREGATORS)
     )
     colluders: float = _option(
         float, 0.05, "Privacy", "Share of a cohort that may side with the server.", low=0, high=0.45
@@ -121,14 +95,18 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            checked = option.default if value is None else _checked(option, value)
-            object.__setattr__(self, option.name, checked)
+        for name, option in COMMON.items():
+            object.__setattr__(self, name, option.checked(name, getattr(self, name)))
+        if unused := inapplicable(self.as_json()):
+            raise InputError(next(iter(unused.values())))
+        declared = self.protocol_class.options
+        own = {name: option.checked(name, self.own.get(name)) for name, option in declared.items()}
+        object.__setattr__(self, "own", own)
+        if self.adjacency is None:
+            object.__setattr__(self, "adjacency", "replace" if self.local else "add-remove")
+        self.for_protocol()
         if 50 < self.epsilon < math.inf:
             raise InputError("--epsilon is at most 50, or inf for no noise")
-        if (self.rows or 1) * (self.width or 1) > MAX_CELLS:
-            raise InputError(f"a sketch holds at most {MAX_CELLS:,} cells: lower --rows or --width")
         for first, second in _EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")
@@ -140,63 +118,102 @@ class Options:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """Read settings whose names have hyphens or underscores. Empty text means unset."""
-        known = [option.name for option in fields(cls)]
-        given = {name.replace("-", "_"): value for name, value in settings.items()}
-        for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"; did you mean {close[0].replace('_', '-')!r}?" if close else ""
-            raise InputError(f"there is no option {name.replace('_', '-')!r}{hint}")
-        return cls(**{name: value for name, value in given.items() if value != ""})
+        given = normalised(settings)
+        own = {name: given.pop(name) for name in list(given) if name not in COMMON}
+        return cls(**given, own=own)
 
     def as_json(self) -> dict[str, Any]:
         """The settings in a form that strict JSON holds and ``of`` reads back."""
-        settings = {option.name: getattr(self, option.name) for option in fields(self)}
-        return settings | ({"epsilon": "inf"} if math.isinf(self.epsilon) else {})
+        settings = {**{name: getattr(self, name) for name in COMMON}, **self.own}
+        return {name: "inf" if value == math.inf else value for name, value in settings.items()}
+
+    def changed(self, **settings: Any) -> Self:
+        return self.of(self.as_json() | settings)
+
+    def for_protocol(self) -> SimpleNamespace:
+        """All that the protocol is told: the privacy budget, and its own options."""
+        own = self.protocol_class.settle(dict(self.own), self.estimator)
+        budget = {"epsilon": self.epsilon, "delta": self.delta, "adjacency": self.adjacency}
+        return SimpleNamespace(**budget, **own)
+
+    @cached_property
+    def protocol_class(self) -> type[Protocol]:
+        return protocol_named(self.protocol)
+
+    @property
+    def local(self) -> bool:
+        return self.protocol_class.local
+
+    @property
+    def aggregator(self) -> Aggregator:
+        return AGGREGATORS[self.aggregation]
 
 
-_EXCLUSIVE = (
-    ("width", "target_error"),
-    ("nodes", "node_column"),
-    ("rounds", "round_column"),
-    ("cohort_size", "round_column"),
-)
+COMMON: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}
+"""The options that do not belong to a protocol."""
+
+_EXCLUSIVE = (("nodes", "node_column"), ("rounds", "round_column"), ("cohort_size", "round_column"))
+# A local report brings its own noise, and does not hide that its user is there.
+_NOT_LOCAL = {"noise": "central", "adjacency": "add-remove"}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def built_in_options() -> dict[str, Option]:
+    """The common options, and those of fedfreq's own protocols with all their choices."""
+    options = dict(COMMON)
+    for protocol in BUILT_IN:
+        for name, option in protocol_named(protocol).options.items():
+            choices = dict.fromkeys(options.get(name, option).choices + option.choices)
+            options[name] = replace(option, choices=tuple(choices))
+    return options
 
 
-def _checked(option: "Field[Any]", value: Any) -> Any:
-    kind, choices = option.metadata["kind"], option.metadata["choices"]
-    low, high = option.metadata["range"]
-    if kind is str:
-        wanted = " or ".join(choices) or "text"
-        fits = isinstance(value, str | int | os.PathLike) and (not choices or value in choices)
-    elif kind is bool:
-        wanted, fits = "true or false", isinstance(value, bool)
-    elif kind is tuple:
-        wanted = "two finite numbers, the lower first"
-        ends = value.split() if isinstance(value, str) else value
-        pair = [_number(end) for end in ends] if hasattr(ends, "__iter__") else []
-        if fits := len(pair) == 2 and 0 < pair[1] - pair[0] < math.inf:
-            value = map(float, pair)
-    else:
-        wanted = f"a {'whole ' if kind is int else ''}number from {low:g}"
-        wanted += f" to {high:,}" if high < math.inf else ""
-        number = _number(value)
-        if fits := low <= number <= high and (kind is float or number % 1 == 0):
-            value = number
-    if not fits:
-        raise InputError(f"{flag(option.name)} must be {wanted}, not {value!r}")
-    return kind(value)
-
-
-def _number(value: Any) -> float:
-    """The value as a number, whole ones kept exact; NaN for anything else."""
-    if isinstance(value, bool):
-        return math.nan
+def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With underscores in the names, None for empty text, and the pairs in `set` spelled out."""
+    given = dict(settings)
+    pairs = given.pop("set", None) or ()
     try:
-        whole = isinstance(value, numbers.Integral) or str(value).isdigit()
-        return int(value) if whole else float(value)
-    except (TypeError, ValueError):
-        return math.nan
+        pairs = shlex.split(pairs) if isinstance(pairs, str) else pairs
+        assigned = dict(pair.split("=", 1) for pair in pairs)
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"--set takes NAME=VALUE, not {settings['set']!r}") from None
+    named = [(name.replace("-", "_"), value) for name, value in (given | assigned).items()]
+    unset = dict.fromkeys(name for name, _ in named)
+    return unset | {name: value for name, value in named if value is not None and value != ""}
+
+
+def distributed(queries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each query's ``normalised`` settings that apply to it. Each must apply to some query."""
+    unused = [inapplicable(settings) for settings in queries]
+    kept = [
+        {k: v for k, v in q.items() if k not in u} for q, u in zip(queries, unused, strict=True)
+    ]
+    applied = {repr(entry) for settings in kept for entry in settings.items()}
+    for settings, errors in zip(queries, unused, strict=True):
+        for name in (name for name in errors if repr((name, settings[name])) not in applied):
+            raise InputError(errors[name])
+    return kept
+
+
+def inapplicable(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The ``normalised`` settings that their protocol does not take, each with its error."""
+    name = COMMON["protocol"].checked("protocol", settings.get("protocol"))
+    protocol = protocol_named(name)
+    for clash in protocol.options.keys() & {*COMMON, "set", "data", "out"}:
+        raise InputError(f"{name} declares the option {clash!r}, which is fedfreq's own")
+
+    def takes(protocol: type[Protocol], key: str) -> bool:
+        if key in _NOT_LOCAL:
+            return not (protocol.local and settings[key] == _NOT_LOCAL[key])
+        return key in COMMON or key in protocol.options
+
+    errors = {}
+    for key in (key for key in settings if not takes(protocol, key)):
+        if takers := [other for other in BUILT_IN if takes(protocol_named(other), key)]:
+            given = f"{flag(key)} {_NOT_LOCAL.get(key, '')}".strip()
+            if settings[key] is not None:
+                errors[key] = f"{given} is for --protocol {' or '.join(takers)}, not {name}"
+        else:
+            close = difflib.get_close_matches(key, [*built_in_options(), *protocol.options], 1)
+            hint = f"; did you mean {close[0].replace('_', '-')!r}?" if close else ""
+            errors[key] = f"there is no option {key.replace('_', '-')!r}{hint}"
+    return errors

@@ -5,6 +5,7 @@ from flwr.app import Context, RecordDict
 
 from fedfreq import client_app
 from fedfreq.messages import unwrap
+from fedfreq.options import Options
 from fedfreq.privacy.ledger import Ledger
 from fedfreq_simulations.grids.base import SimulatedGrid
 
@@ -62,3 +63,8 @@ def stage_counter():
 
 def true_frequencies():
     return np.array([1] + [1 / 20] * 19)
+
+
+def told(protocol, **options):
+    """The options as one of fedfreq's own protocols is given them."""
+    return Options.of({"protocol": protocol.__name__.lower(), **options}).for_protocol()

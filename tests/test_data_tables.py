@@ -265,7 +265,7 @@ def test_a_node_never_guesses_a_layout_from_data(read):
 def test_imports_stay_light(tmp_path):
     (tmp_path / "t.csv").write_text(CLEAN, "utf-8")
     script = (
-        "import sys; from fedfreq.data import check, population, tables\n"
+        "import sys; from fedfreq.data import check, tables\n"
         "assert 'pyarrow' not in sys.modules\n"
         "tables.read_table('t.csv')\n"
         "assert 'pandas' not in sys.modules"

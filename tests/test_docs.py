@@ -1,15 +1,17 @@
 """The docs' Python examples run, their links lead somewhere, and the options agree everywhere."""
 
+import pkgutil
 import re
 import sys
 import tomllib
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+import fedfreq
 from fedfreq.errors import InputError
-from fedfreq.options import Options, flag
+from fedfreq.option import flag
+from fedfreq.options import Options, built_in_options
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,7 +43,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_documented_and_can_be_set_in_flwr_run():
     manual = (ROOT / "docs/options.md").read_text()
-    flags = {flag(option.name) for option in fields(Options)}
+    flags = {flag(name) for name in [*built_in_options(), "set"]}
     assert flags == set(re.findall(r"^\| `(--[a-z-]+)", manual, re.MULTILINE))
     config = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     own_grids = {"--engine", "--workers", "--ray-address"}
@@ -59,3 +61,13 @@ def test_options_read_what_flower_and_study_files_give():
             Options.of(bad)
     with pytest.raises(InputError, match="did you mean 'max-items'"):
         Options.of({"max_item": 3})
+
+
+def test_the_reference_lists_every_public_name_and_each_is_there():
+    listed = re.findall(r"^\| `(fedfreq[\w.]+)", (ROOT / "docs/reference.md").read_text(), re.M)
+    assert all(pkgutil.resolve_name(":".join(name.rsplit(".", 1))) for name in listed)
+    for package in (
+        fedfreq,
+        *map(pkgutil.resolve_name, ("fedfreq_strategies", "fedfreq_simulations")),
+    ):
+        assert {f"{package.__name__}.{name}" for name in package.__all__} <= set(listed)

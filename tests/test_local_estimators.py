@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fleets import told
 
 from fedfreq.data import builtin
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
-from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT, RoundSum, Setting
 from fedfreq.protocols.local import likelihood, pckv, privkv
 from fedfreq.protocols.local.pckv import PCKV
-from fedfreq.protocols.local.privkv import PrivKV
+from fedfreq.protocols.local.privkv import PrivKV, em_step, em_table
 from fedfreq.protocols.local.privkvm import PrivKVM
-from fedfreq.protocols.local.published import em_step, em_table
 from fedfreq.randomness import generator
 from fedfreq.users import Users
 
@@ -33,7 +32,7 @@ def domain_of(keys, values=True):
 
 def ask(cls, users, domain, cohorts=1, fails=(), single_item=False, seed=0, **options):
     """The sums of a whole query. The rounds numbered in ``fails`` fail."""
-    setting = Setting(Options(**options), domain, cohorts, single_item=single_item)
+    setting = Setting(told(cls, **options), domain, cohorts, single_item=single_item)
     pilot = len(users) // 10 if cls.wants_pilot(setting) else 0
     edges = [0, *np.linspace(pilot, len(users), cohorts + 1).astype(int)]
     past, rng = [], generator(seed)
@@ -55,7 +54,7 @@ def read(sums, estimator="bayes"):
 def privkv_sums(frequency, mean, users, rng=None, **options):
     """PrivKV's sum for any number of users: drawn, or without ``rng`` its expectation."""
     domain = domain_of(len(frequency))
-    protocol = PrivKV.next_round(Setting(Options(**options), domain), []).protocol
+    protocol = PrivKV.next_round(Setting(told(PrivKV, **options), domain), []).protocol
     states = np.stack((1 + mean, 1 - mean)) * frequency / 2, np.tile(1 - frequency, (2, 1)) / 2
     plus, minus, absent = em_table(protocol).T @ np.vstack(states)
     chances = np.concatenate((absent, plus, minus)) / len(frequency)
@@ -229,7 +228,7 @@ def test_privkvms_passes_take_the_fakes_out_of_the_mean(users):
     assert error(epsilon=2, passes=6, variant="virtual") < 0.06
     # The same first pass as above, so what is left is the work of the later ones.
     first = ask(PrivKVM, users, domain_of(4), budget="paper", epsilon=2, passes=1)
-    setting, rng = Setting(Options(epsilon=50, passes=8), domain_of(4)), generator(8)
+    setting, rng = Setting(told(PrivKVM, epsilon=50, passes=8), domain_of(4)), generator(8)
     while asked := PrivKVM.next_round(setting, first):
         first.append(RoundSum(asked.protocol, 0, asked.protocol.encode(users, domain_of(4), rng)))
     assert abs(read(first, "mle").mean[1] - MEAN[1]) < 0.06
@@ -255,7 +254,7 @@ def test_privkvm_goes_pass_by_pass_past_failed_rounds(users):
     ("keys", "bound", "variant"), [(5, 1, "response"), (500, 1, "unary"), (100, 64, "response")]
 )
 def test_pckv_takes_the_variant_of_lower_variance(keys, bound, variant):
-    setting = Setting(Options(max_items=bound), domain_of(keys))
+    setting = Setting(told(PCKV, max_items=bound), domain_of(keys))
     assert not PCKV.wants_pilot(setting)
     assert PCKV.next_round(setting, []).protocol.facts() == {"variant": variant, "max_items": bound}
 
@@ -271,7 +270,14 @@ def test_pckv_takes_the_variant_of_lower_variance(keys, bound, variant):
 def test_predicted_variances_are_the_real_ones(cls, keys, predicted):
     nothing = builtin.synthetic_users(np.zeros(keys), np.zeros(keys), 50_000, generator(9))
     runs = [
-        ask(cls, nothing, domain_of(keys), seed=seed, epsilon=2, max_items=2)[0]
+        ask(
+            cls,
+            nothing,
+            domain_of(keys),
+            seed=seed,
+            epsilon=2,
+            **{"max_items": 2} if cls is PCKV else {},
+        )[0]
         for seed in range(2000 // keys)
     ]
     noise = [run.protocol.counts(run.total).frequency() for run in runs]

@@ -7,13 +7,13 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
+from fleets import told
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
-from fedfreq.options import Options
 from fedfreq.protocols.base import RoundSum, Setting
 from fedfreq.protocols.local.pckv import PCKV
 from fedfreq.protocols.local.privkv import PrivKV
@@ -121,7 +121,7 @@ def copies(pairs, count):
 
 
 def first_round(cls, domain=DOMAIN, **options):
-    return cls.next_round(Setting(Options(**options), domain), []).protocol
+    return cls.next_round(Setting(told(cls, **options), domain), []).protocol
 
 
 def assert_follows(seen, chances):
@@ -174,7 +174,7 @@ def test_fakes_away_from_zero_cost_more():
 @pytest.mark.parametrize("passes", [1, 2, 3, 7, 100])
 @pytest.mark.parametrize("epsilon", [0.001, 0.3, 1, 50])
 def test_privkvm_keeps_all_its_passes_within_epsilon(variant, budget, passes, epsilon):
-    options = Options(epsilon=epsilon, variant=variant, budget=budget, passes=passes)
+    options = told(PrivKVM, epsilon=epsilon, variant=variant, budget=budget, passes=passes)
     past = []
     while ask := PrivKVM.next_round(Setting(options, DOMAIN), past):
         # The means swing from end to end, so the adaptive form never settles.
@@ -260,7 +260,7 @@ def test_fields_that_would_falsify_the_cost_are_refused(build):
 
 @pytest.mark.parametrize("cls", [PrivKV, PrivKVM, PCKV])
 def test_no_noise_costs_infinity_and_travels_as_json(cls):
-    protocol = first_round(cls, epsilon=math.inf, max_items=1)
+    protocol = first_round(cls, epsilon=math.inf, **{"max_items": 1} if cls is PCKV else {})
     assert spent(protocol) == math.inf
     fields = json.loads(json.dumps(asdict(protocol)))
     assert cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}) == protocol
@@ -270,5 +270,5 @@ def test_no_noise_costs_infinity_and_travels_as_json(cls):
     ("cls", "variant"), [(PrivKV, "real"), (PrivKVM, "unary"), (PCKV, "virtual")]
 )
 def test_another_protocols_variant_is_an_error(cls, variant):
-    with pytest.raises(InputError, match=f"has no --variant {variant}"):
+    with pytest.raises(InputError, match=f"--variant (is for|must be .* not '{variant}')"):
         first_round(cls, variant=variant)

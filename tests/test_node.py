@@ -29,7 +29,8 @@ ROOMY = Limits(Cost(100, 1), Cost(100, 1))
 
 
 def ask(grid, **options):
-    return FedFreq(CODES, **{"nodes": len(grid.contexts), "max_items": 2, **options}).start(grid)
+    bound = {} if options.get("protocol", "").startswith("privkv") else {"max_items": 2}
+    return FedFreq(CODES, **{"nodes": len(grid.contexts), **bound, **options}).start(grid)
 
 
 def rewriting(change):
@@ -158,7 +159,7 @@ def test_the_pilot_and_the_rest_share_no_user_even_if_rows_are_reordered(tmp_pat
     app = attach(ClientApp(), rows, **({} if layout == "ids" else {"user": "none"}))
     grid = DeployedGrid(hospitals(tmp_path, 3, allow_noiseless=True), app)
     unheld = [f"unheld{i}" for i in range(50_000)]  # so many that a pilot has to size the sketch
-    query = FedFreq([*CODES, *unheld], nodes=3, epsilon="inf").collect(grid, None)
+    query = FedFreq([*CODES, *unheld], nodes=3, epsilon="inf").collect(grid)
     pilot, rest = (past.total[0] for past in query.rounds)
     assert pilot > 0
     assert pilot + rest == 3 * sum(1 + u % 7 * (layout == "counts") for u in range(3000))

@@ -110,7 +110,7 @@ def test_a_run_says_what_was_released_and_who_was_trusted(awkward_run):
     assert page.says("Not private. The run is seeded")
     assert page.says("The server saw only the sum of each round's vectors")
     assert page.says("epsilon 1, delta 1e-06 for adding or removing one user (nominal)")
-    assert page.says("That number was 1 in a round of 4.")
+    assert page.says("Up to 1 of 4 may collude.")
     assert page.says("shows a simulation's truth")
 
 

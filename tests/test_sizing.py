@@ -13,9 +13,10 @@ from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.privacy.noise import skellam
 from fedfreq.protocols.base import PILOT, RoundSum, Setting
-from fedfreq.protocols.sketch import pilot, planning, published
+from fedfreq.protocols.sketch import design, pilot, published
 from fedfreq.protocols.sketch.bayes import bayes
 from fedfreq.protocols.sketch.forecast import Forecast, Schedule
+from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
@@ -36,7 +37,9 @@ def domain(items=ITEMS, values=False):
 
 
 def setting(items=ITEMS, values=False, single=True, cohorts=1, salt=0, **options):
-    return Setting(Options.of(options), domain(items, values), cohorts, salt, 1.2, single)
+    return Setting(
+        Options.of(options).for_protocol(), domain(items, values), cohorts, salt, 1.2, single
+    )
 
 
 def draw(weights, sizes, rng):
@@ -52,9 +55,9 @@ def draw(weights, sizes, rng):
 
 def ask(setting, users, rng, past=(), stop=math.inf):
     """Run the rounds that follow ``past``, with the first tenth of the users as the pilot."""
-    past, first = list(past), len(users) // 10 * planning.wants_pilot(setting)
+    past, first = list(past), len(users) // 10 * Sketch.wants_pilot(setting)
     edges = np.linspace(first, len(users), setting.cohorts + 1).astype(int)
-    while len(past) < stop and (step := planning.next_round(setting, past)):
+    while len(past) < stop and (step := Sketch.next_round(setting, past)):
         span = (0, first) if step.cohort == PILOT else edges[step.cohort : step.cohort + 2]
         total = step.protocol.encode(users.between(*span), setting.domain, rng)
         if (variance := step.protocol.noise()) is not None:
@@ -97,15 +100,15 @@ def cells(sums):
     ],
 )
 def test_a_pilot_runs_only_when_something_is_open(given, wanted):
-    assert planning.wants_pilot(setting(**given)) == wanted
-    assert planning.next_round(setting(**given), []).cohort == (PILOT if wanted else 0)
+    assert Sketch.wants_pilot(setting(**given)) == wanted
+    assert Sketch.next_round(setting(**given), []).cohort == (PILOT if wanted else 0)
 
 
 def test_given_sizes_are_kept():
-    sketch = planning.next_round(setting(width=100), []).protocol
-    assert (sketch.rows, sketch.width) == (planning.DEFAULT_ROWS, 100)
-    assert planning.next_round(setting(width=100, estimator="median"), []).protocol.rows == 5
-    assert planning.next_round(setting(items=300), []).protocol.dense
+    sketch = Sketch.next_round(setting(width=100), []).protocol
+    assert (sketch.rows, sketch.width) == (design.Design.default_rows, 100)
+    assert Sketch.next_round(setting(width=100, estimator="median"), []).protocol.rows == 5
+    assert Sketch.next_round(setting(items=300), []).protocol.dense
     assert query(SHAPES["steep"], one_each(5000), rows=4)[0][-1].protocol.rows == 4
 
 
@@ -116,7 +119,7 @@ def test_later_rounds_copy_the_first(hashes, buckets, signs, monkeypatch):
     rng, given = np.random.default_rng(0), setting(cohorts=4, hashes=hashes)
     users = draw(SHAPES["zipf"], one_each(5000), rng)
     past = ask(given, users, rng, stop=2)
-    assert planning.next_round(given, past[:1]).protocol == past[1].protocol
+    assert Sketch.next_round(given, past[:1]).protocol == past[1].protocol
     monkeypatch.delattr(pilot, "read")
     main = [s.protocol for s in ask(given, users, rng, past)[1:]]
     assert len({replace(p, bucket_salt=0, sign_salt=0) for p in main}) == 1
@@ -160,7 +163,7 @@ def test_an_unreachable_target_is_refused_after_the_pilot_and_its_offer_holds():
     users = draw(SHAPES["zipf"], one_each(10_000), rng)
     past = ask(strict, users, rng, stop=1)
     with pytest.raises(InputError, match=r"out of reach.*larger --epsilon") as refusal:
-        planning.next_round(strict, past)
+        Sketch.next_round(strict, past)
     offer = float(re.search(r"--resume --target-error ([\d.]+)", str(refusal.value))[1])
     sums = ask(setting(target_error=offer), users, rng, past)
     truth = np.bincount(users.item, minlength=ITEMS) / len(users)
@@ -241,9 +244,9 @@ def test_almost_no_users(epsilon, sizes, items):
 
 def test_a_failed_pilot_leaves_a_cap_whose_loss_is_reported():
     rng, given = np.random.default_rng(0), setting(single=False)
-    failed = RoundSum(planning.pilot_sketch(given), PILOT, np.zeros(0, np.int64))
+    failed = RoundSum(Sketch.next_round(given, []).protocol, PILOT, np.zeros(0, np.int64))
     sums = ask(given, draw(SHAPES["flat"], np.full(3000, 16), rng), rng, [failed])
-    assert sums[1].protocol.bound == planning.FALLBACK_BOUND
+    assert sums[1].protocol.bound == design.FALLBACK_BOUND
     assert bayes(sums[1:], domain()).facts["pairs_left_out"] == pytest.approx(0.5, abs=0.1)
 
 

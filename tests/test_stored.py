@@ -7,7 +7,7 @@ import pytest
 
 from fedfreq.privacy.ledger import Ledger, spent
 from fedfreq.results.files import read_result
-from fedfreq_simulations import write_report
+from fedfreq_simulations import sweep, write_report
 from fedfreq_simulations.studies.store import Sweep
 from fedfreq_strategies import decode
 
@@ -38,3 +38,10 @@ def test_a_ledger_keeps_every_entry(stored):
 def test_a_sweep_opens(stored):
     assert Sweep.read(stored / "sweep").table["epsilon"].to_pylist() == [1, 4]
     assert "<table" in write_report(stored / "sweep").read_text("utf-8")
+
+
+def test_a_sweep_is_still_known_as_its_study(stored):
+    study = {"fixed": {"data": "linear", "users": 2000, "keys": 5}, "axes": {"epsilon": [1, 4]}}
+    before = Sweep.read(stored / "sweep").table
+    after = sweep(study, stored / "sweep", resume=True).table
+    assert after.select(before.column_names) == before

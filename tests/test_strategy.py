@@ -53,7 +53,7 @@ def test_the_sum_holds_the_accounted_noise(options):
         assert cohort.honest == cohort.size - cohort.colluders - cohort.dropouts
         assert len(past.counted) - cohort.colluders >= cohort.honest
     assert past.sum.variance_inflation == pytest.approx(variance, rel=0.04)
-    assert query.spent() == (sketch.cost(1e-6, "add-remove").epsilon, 1e-6)
+    assert query.spent() == sketch.cost(1e-6, "add-remove")
 
 
 def test_the_tallies_are_noised_too():
@@ -306,7 +306,7 @@ def test_a_pilot_takes_its_own_users_so_epsilon_is_spent_once(nodes):
     assert pilot + rest == 20_000
     assert pilot == pytest.approx(2000, abs=250)
     noised = shortcut.collect(replace(simulation, given=replace(simulation.given, epsilon=1)))
-    assert 0.999 < noised.spent()[0] <= 1
+    assert 0.999 < noised.spent().epsilon <= 1
 
 
 def test_a_node_pays_once_for_a_pilot_and_the_rest(tmp_path):
@@ -325,7 +325,7 @@ def test_the_domain_is_sent_once(tmp_path):
 def test_memory_does_not_grow_with_nodes_times_cells():
     def peak(nodes):
         simulation = Simulation(
-            "names", Options(users=1000, nodes=nodes, rows=3, width=30_000), "id"
+            "names", Options(users=1000, nodes=nodes, own={"rows": 3, "width": 30_000}), "id"
         )
         grid = LocalGrid(client_app.app, simulation.population.nodes, simulation)
         tracemalloc.start()

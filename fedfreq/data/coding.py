@@ -10,7 +10,7 @@ import xxhash
 from fedfreq.arrays import Bools, Floats, Ints, Words
 from fedfreq.data.arrow import Column, blank, encoded, select
 from fedfreq.data.cells import Cells
-from fedfreq.data.tables import Groups, Table
+from fedfreq.data.rows import Groups, Table
 from fedfreq.users import BATCH, MAX_USERS
 
 MAX_COUNT, MAX_TOTAL = 10**12, 10**15  # Below 2^53, so that counts and sums are exact as floats.

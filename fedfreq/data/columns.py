@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 from fedfreq.errors import InputError
-from fedfreq.options import Options, flag
+from fedfreq.option import flag
+from fedfreq.options import Options
 
 SHOWN_CHARS, _SHOWN_NAMES = 40, 12  # Keep a message that quotes the file short.
 _DEFAULT_NAMES = {

@@ -65,7 +65,7 @@ class DeployedSite(Site):
         waived = {
             "seeded": config.seed is not None,
             "central": config.central,
-            "unmasked": not (config.secure or config.protocol.local),
+            "unmasked": not (config.aggregator.hides_vectors or config.protocol.local),
         }
         what = [config.name, table, *(name for name, given_up in waived.items() if given_up)]
         return Entry(

@@ -20,7 +20,6 @@ from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.site import Site
 from fedfreq.randomness import generator
-from fedfreq.summation import plain_reply, secure_reply
 
 State = MutableMapping[str, Any]
 S = TypeVar("S", bound=SumConfig)
@@ -67,7 +66,7 @@ def answer_vector_sum(
     """Cell 0 counts the nodes whose vector does not fit: refusing would single them out."""
 
     def vector(config: VectorConfig) -> Ints:
-        if not config.secure:
+        if not config.aggregator.hides_vectors:
             raise RefusedError("this node sums its vectors under masks only")
         entries = np.asarray(own())
         fits = entries.dtype.kind in "biu" and entries.shape == (config.layout.length - 1,)
@@ -101,12 +100,11 @@ def _step(
         state.update(opened=[*opened, session], config=described, sum=b"", stage=0)
     if site.drops_out(config, state["stage"]):
         raise RefusedError("simulated dropout")
-    reply = secure_reply if config.secure else plain_reply
-    state["sum"], body = reply(
+    state["sum"], body = config.aggregator.reply(
         state["sum"], request["body"], config.cohort, config.layout, session, lambda: vector(config)
     )
     state["stage"] += 1
-    return body
+    return bytes(body)
 
 
 @lru_cache(maxsize=4)

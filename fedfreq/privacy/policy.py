@@ -11,7 +11,6 @@ from fedfreq.options import MAX_NODES
 from fedfreq.privacy.ledger import Limits
 from fedfreq.protocols.base import Cost
 from fedfreq.protocols.registry import BUILT_IN
-from fedfreq.summation import check_cohort
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,8 @@ class Policy:
                 f"a cohort has {size} nodes, where this node's min-cohort is {self.min_cohort} "
                 f"and its max-cohort {self.max_cohort}"
             )
-        self._require(config.secure, "unmasked")
-        if config.secure:
-            check_cohort(config.cohort, self.min_cohort, self.min_colluders)
+        self._require(config.aggregator.hides_vectors, "unmasked")
+        config.aggregator.check(config.cohort, self.min_cohort, self.min_colluders)
 
     def _require(self, holds: bool, otherwise: str) -> None:
         if not holds and not getattr(self, f"allow_{otherwise}"):

@@ -3,19 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
-from fedfreq.options import Options
+from fedfreq.errors import RoundFailedError
+from fedfreq.option import Option
+from fedfreq.privacy.noise import tail
+from fedfreq.protocols.workload import Workload
+from fedfreq.summation import Layout
 from fedfreq.users import Users
 
+MAX_CELLS = 10_000_000
 PILOT = -1
 PILOT_SHARE = 0.1
+_WRAP_CHANCE = 2.0**-40
+_UNBOUNDED_BITS = 32  # for a fleet that states no bound on its users
 
-P = TypeVar("P", bound="Protocol")
+P = TypeVar("P", bound="Protocol", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -30,13 +38,14 @@ class Cost:
 class Setting:
     """All that the server knows before the first round.
 
-    cohorts:      how many disjoint groups of nodes there are to ask, the pilot aside
-    salt:         public randomness of this query, for hashes
+    options:            epsilon, delta, adjacency, and the protocol's own options
+    cohorts:            how many disjoint groups of nodes there are to ask, the pilot aside
+    salt:               public randomness of this query, for hashes
     variance_inflation: a round's noise variance with no dropouts, over the accounted one
-    single_item:  the data's layout gives each user one row, so a cap of 1 loses nothing
+    single_item:        the data's layout gives each user one row, so a bound of 1 loses nothing
     """
 
-    options: Options
+    options: SimpleNamespace
     domain: Domain
     cohorts: int = 1
     salt: int = 0
@@ -56,7 +65,7 @@ class Ask(Generic[P]):
 class RoundSum(Generic[P]):
     """A round that has ended.
 
-    total:        (protocol.length,) the sum; empty if the round failed
+    total:              (protocol.length,) the sum; empty if the round failed
     variance_inflation: the variance of the noise in ``total`` over ``protocol.noise()``
     """
 
@@ -99,6 +108,23 @@ and the cohort.
 
 
 @dataclass(frozen=True)
+class Proposal:
+    """How a protocol would run on a workload, and its largest error in any frequency.
+
+    options:    its own options that fix ``protocol`` without a pilot
+    max_error:  in a median run; 9 runs of 10 stay under ``sure_error``
+    cramped:    the limit on bytes cost accuracy, which further rounds may win back
+    """
+
+    protocol: "Protocol"
+    options: Mapping[str, Any]
+    shape: str
+    max_error: float
+    sure_error: float
+    cramped: bool = False
+
+
+@dataclass(frozen=True)
 class Protocol(ABC):
     """The public parameters of one round.
 
@@ -114,7 +140,15 @@ class Protocol(ABC):
     local: ClassVar[bool] = False
     """Each user's own report is private, so the vector needs neither noise nor masks."""
 
+    options: ClassVar[Mapping[str, Option]] = {}
+    """The protocol's own options, by their names with underscores."""
+
     domain_size: int
+
+    @classmethod
+    def settle(cls, options: dict[str, Any], estimator: str | None) -> dict[str, Any]:
+        """Check the protocol's own options together, and fill in those that follow from others."""
+        return options
 
     @classmethod
     def wants_pilot(cls, setting: Setting) -> bool:
@@ -132,7 +166,22 @@ class Protocol(ABC):
     @classmethod
     @abstractmethod
     def estimators(cls) -> Mapping[str, Estimator]:
-        """The estimators by name. Import them here, so that a node does not load them."""
+        """The estimators by name. Import heavy ones here, so that a node does not load them."""
+
+    @classmethod
+    def default_estimator(cls) -> str:
+        names = list(cls.estimators())
+        return "bayes" if "bayes" in names else names[0]
+
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[["Protocol"], bool]
+    ) -> Proposal | None:
+        """The best round that ``fits`` the limit on bytes, if any does, with its error forecast.
+
+        Without this, `fedfreq plan` simulates the protocol.
+        """
+        raise NotImplementedError
 
     @property
     @abstractmethod
@@ -162,3 +211,31 @@ class Protocol(ABC):
     def facts(self) -> Mapping[str, Any]:
         """The settings as resolved, for run.json: rows, width, max_items and the like."""
         return {}
+
+    def layout(self, most_users: int | None, inflation: float) -> Layout:
+        """The report's size: the fewest bits that hold the users under the inflated noise."""
+        count_tail, cell_tail = self._tails(inflation)
+        largest = (most_users or 0) + 2 * count_tail + cell_tail
+        bits = max(largest.bit_length() + (not self.one_hot), 2 if most_users else _UNBOUNDED_BITS)
+        counted = self.local and not cell_tail
+        return Layout(self.length, bits, wide=1, one_hot=self.one_hot, counted=counted)
+
+    def unwrapped(self, total: Ints, layout: Layout, inflation: float) -> Ints:
+        """The true sum, or RoundFailedError if a cell may have wrapped.
+
+        A user moves a cell by at most 1, and the count in cell 0 is too wide to wrap itself.
+        """
+        capacity = (1 << (layout.bits - (not self.one_hot))) - 1
+        if int(total[0]) + sum(self._tails(inflation)) > capacity:
+            raise RoundFailedError(
+                f"the nodes hold more users than {layout.bits}-bit cells can count: "
+                "raise --node-users"
+            )
+        return total & capacity if self.one_hot else total
+
+    def _tails(self, inflation: float) -> tuple[int, int]:
+        """Bounds on the noise in the count and in any other cell."""
+        if (variance := self.noise()) is None:
+            return 0, 0
+        chance = _WRAP_CHANCE / len(variance)
+        return tail(inflation * variance[0], chance), tail(inflation * variance[1:].max(), chance)

@@ -21,9 +21,9 @@ def protocol_named(name: str) -> type[Protocol]:
     return found
 
 
-def estimator_named(protocol: type[Protocol], name: str) -> Estimator:
+def estimator_named(protocol: type[Protocol], name: str | None) -> Estimator:
     """One of the protocol's own, or a function, or a class whose instances can be called."""
-    own = protocol.estimators()
+    own, name = protocol.estimators(), name or protocol.default_estimator()
     found = own.get(name) or _load(f"estimator of {protocol.__name__}", name, list(own))
     return cast(Estimator, found() if isinstance(found, type) else found)
 

@@ -1,4 +1,4 @@
-"""What sizing assumes of the users: how many they are, how much each holds, and of what."""
+"""A workload model: how many they are, how much each holds, and of what."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -33,9 +33,15 @@ class Workload:
         return cls(users, np.bincount(level, (share * items)[held]) / merged, merged, size, part)
 
     def holders(self, bound: float = np.inf) -> Floats:
-        """(levels,) the users who hold an item, and keep it under the cap."""
+        """(levels,) the users who hold an item, and keep it under the bound."""
         holds = np.minimum(np.outer(self.share, self.size), 1)
         return np.asarray(self.users * holds @ (self.part * np.minimum(bound / self.size, 1)))
+
+    def lost(self, bound: float, kept: Floats) -> Floats:
+        """The holders that items of these ``kept`` counts have lost to the bound."""
+        holders = self.holders(bound)
+        lost = np.append(0, self.holders() - holders)
+        return np.asarray(np.interp(kept, np.append(0, holders), lost))
 
     def pairs(self, bound: float = np.inf) -> float:
         return float(self.users * self.part @ np.minimum(self.size, bound))

@@ -18,11 +18,12 @@ from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate
 from fedfreq.results import text
-from fedfreq.simulation.evaluation import Truth, ranking
 
 if TYPE_CHECKING:
     import pandas
     import pyarrow
+
+    from fedfreq.simulation.evaluation import Truth
 
 
 @dataclass(eq=False, repr=False)
@@ -50,7 +51,7 @@ class Result:
             columns["true_frequency"], means["true_mean"] = truth.frequency, truth.mean
         if self.domain.has_values:
             columns |= {k: v if v is None else self.domain.unscale(v) for k, v in means.items()}
-        order = ranking(estimate.frequency)[:top]
+        order = np.argsort(-estimate.frequency, kind="stable")[:top]
         table = {"item": pyarrow.array([self.domain.items[i] for i in order.tolist()], "string")}
         for name, column in columns.items():
             values = np.full(len(order), np.nan) if column is None else column[order]
@@ -69,7 +70,7 @@ class Result:
             write_result(self.table(with_truth=True), self.info, folder)
 
     def __repr__(self) -> str:
-        return "\n".join([*self._above(), *text.aligned(self._top()), "", *text.account(self.info)])
+        return "\n".join([*self._above(), *text.aligned(self._top()), "", *self._below()])
 
     def _repr_html_(self) -> str:
         def tags(tag: str, texts: list[str]) -> str:
@@ -78,11 +79,14 @@ class Result:
         header, *rows = self._top()
         body = "".join(f"<tr>{tags('td', [cell or ' ' for cell in row])}</tr>" for row in rows)
         table = f"<table><tr>{tags('th', header)}</tr>{body}</table>"
-        return tags("p", self._above()) + table + tags("p", text.account(self.info))
+        return tags("p", self._above()) + table + tags("p", self._below())
 
     def _above(self) -> list[str]:
         warnings = text.warnings(self.info)
         return [*warnings, ""] if warnings else []
+
+    def _below(self) -> list[str]:
+        return [f"{term + ':':<9} {said}" for term, said in text.account(self.info).items()]
 
     def _top(self) -> list[list[str]]:
         return text.cells(self.table(10, with_truth=True).to_pylist())

@@ -3,12 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedfreq.privacy.guarantee import Guarantee
+
 _NOTABLE = 0.05
-_TRUSTED = {
-    "local": "Each user's report was randomised at their node, so nobody else had to be trusted.",
-    "distributed": "The nodes added the noise under masks, so the server saw only noised sums.",
-    "central": "The server had to be trusted, since it saw sums or vectors without the full noise.",
-}
 _CLEANING = {
     "outside": "outside the domain",
     "missing": "with no usable value",
@@ -23,21 +20,15 @@ def warnings(info: Mapping[str, Any]) -> list[str]:
     left_out = info.get("simulation", info).get("pairs_left_out") or 0
     if left_out > _NOTABLE:
         lines.append(
-            f"Warning: the cap of {info['max_items']} a user left out {left_out:.0%} of the pairs, "
-            "which can bias the frequencies. A higher --max-items keeps more, and adds noise."
+            f"Warning: the bound of {info['max_items']} a user left out {left_out:.0%} of the "
+            "pairs, which can bias the frequencies. "
+            "A higher --max-items keeps more, and adds noise."
         )
     return lines + [f"Warning: {warning}" for warning in info["warnings"]]
 
 
-def account(info: Mapping[str, Any]) -> list[str]:
-    """What was spent and sent, who was counted and, in a simulation, how wrong it was."""
-    privacy = "none, no noise was added."
-    if info["epsilon"] is not None:
-        hidden = "replacing" if info["adjacency"] == "replace" else "adding or removing"
-        privacy = (
-            f"epsilon {info['epsilon']:.3g}, delta {info['delta']:.3g} for {hidden} one user"
-            f"{'' if info['private'] else ' (nominal)'}. {_TRUSTED[info['trust']]}"
-        )
+def account(info: Mapping[str, Any]) -> dict[str, str]:
+    """By heading: what was spent and sent, who was counted, and a simulation's error."""
     rounds = f"{info['rounds']} round{'s' * (info['rounds'] > 1)}{' and a pilot' * info['pilot']}"
     method = info["protocol"]
     if info["rows"]:
@@ -45,18 +36,17 @@ def account(info: Mapping[str, Any]) -> list[str]:
         method += f", {'one cell an item' if info.get('one_cell_an_item') else shape}"
     if info.get("max_items"):
         method += f", at most {info['max_items']} item{'s' * (info['max_items'] > 1)} a user"
-    lines = [
-        f"Privacy: {privacy}",
-        f"Counted: about {info['users']:,} users at {info['nodes_counted']:,} of "
+    entries = Guarantee.from_json(info).terms() | {
+        "Counted": f"about {info['users']:,} users at {info['nodes_counted']:,} of "
         f"{info['nodes']:,} nodes, in {rounds}.",
-        f"Method:  {method}, read by {info['estimator']}.",
-        f"Traffic: a node sent {info['upload_bytes_per_node']:,} bytes and received "
+        "Method": f"{method}, read by {info['estimator']}.",
+        "Traffic": f"a node sent {info['upload_bytes_per_node']:,} bytes and received "
         f"{info['download_bytes_per_node']:,}.",
-    ]
-    return lines + (_simulated(info["simulation"]) if "simulation" in info else [])
+    }
+    return entries | (_simulated(info["simulation"]) if "simulation" in info else {})
 
 
-def _simulated(simulation: Mapping[str, Any]) -> list[str]:
+def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
     error, cleaning = simulation["error"], simulation["cleaning"]
     scores = [f"largest {error['max_error']:.2g}"] + [
         f"MSE of {name} {error[f'mse_{name}']:.2g} "
@@ -65,8 +55,8 @@ def _simulated(simulation: Mapping[str, Any]) -> list[str]:
         if f"mse_{name}" in error
     ]
     met = [f"{cleaning[name]:,} {words}" for name, words in _CLEANING.items() if cleaning.get(name)]
-    lines = [f"Error:   {', '.join(scores)}. The truth and the error are not private."]
-    return lines + ([f"Rows:    {', '.join(met)}."] if met else [])
+    entries = {"Error": f"{', '.join(scores)}. The truth and the error are not private."}
+    return entries | ({"Rows": f"{', '.join(met)}."} if met else {})
 
 
 def cells(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:

@@ -13,7 +13,8 @@ from fedfreq.data.domains import read_domain
 from fedfreq.data.tables import Columns, Groups, Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
-from fedfreq.options import Options, flag
+from fedfreq.option import flag
+from fedfreq.options import Options
 from fedfreq.simulation.sampling import draw
 from fedfreq.users import MAX_USERS, Users
 
@@ -39,6 +40,8 @@ class Dataset:
 
 def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Dataset:
     """Load a built-in name, a path or a data frame. A file called names is ``./names``."""
+    if isinstance(data, Dataset):
+        return data
     name = data if isinstance(data, str) and data in builtin.NAMES else None
     if options.keys and name not in builtin.SYNTHETIC:
         raise InputError(f"--keys is for the synthetic sets: {', '.join(builtin.SYNTHETIC)}")

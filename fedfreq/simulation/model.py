@@ -30,14 +30,14 @@ class DropoutSchedule:
     key: str
     dropout: float = 0.0
 
-    def leaves_at(self, node: int, index: int, secure: bool) -> int | None:
-        """The stage of round ``index`` that the node fails to answer, if any."""
+    def leaves_at(self, node: int, config: RoundConfig) -> int | None:
+        """The stage of the round that the node fails to answer, if any."""
         if not self.dropout:
             return None
-        digest = hashlib.sha256(f"{self.key} dropout {node} {index}".encode()).digest()
+        digest = hashlib.sha256(f"{self.key} dropout {node} {config.index}".encode()).digest()
         if int.from_bytes(digest[:6]) >= self.dropout * 2**48:
             return None
-        return digest[6] % 4 if secure else 0
+        return digest[6] % len(config.aggregator.server.stages)
 
     def users_in(self, part: str, node: int, users: Users) -> Users:
         return users_in(part, users, hashlib.sha256(f"{self.key} pilot {node}".encode()).digest())
@@ -62,7 +62,7 @@ class SimulatedSite(Site):
 
     def drops_out(self, config: SumConfig, stage: int) -> bool:
         return isinstance(config, RoundConfig) and stage == self.dropouts.leaves_at(
-            self.node, config.index, config.secure
+            self.node, config
         )
 
 
@@ -84,7 +84,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
-    """A data set spread over nodes. The same data, options and key give the same world.
+    """A data set spread over nodes. The same data, options and key give the same one.
 
     The key decides who is drawn and where they sit, so it stays out of what a run releases.
     """

@@ -36,11 +36,10 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Population(Part):
-    """All nodes. ``round_of`` (nodes,) indexes ``round_names``, if the data sets the rounds."""
+    """All nodes. ``round_of`` (nodes,) numbers their rounds, if the data sets the rounds."""
 
     domain: Domain
     round_of: Ints | None = None
-    round_names: tuple[str, ...] | None = None
 
     @classmethod
     def split(
@@ -72,8 +71,9 @@ class Population(Part):
             else:
                 users, entries = _dealt(users, round_, sizes, rng)
         edges = np.concatenate(([0], np.cumsum(entries)))
-        given = (round_of, by_round.names) if by_round else (None, None)
-        return cls(range(len(entries)), users, edges, dataset.domain, *given)
+        return cls(
+            range(len(entries)), users, edges, dataset.domain, round_of if by_round else None
+        )
 
     @property
     def nodes(self) -> int:

@@ -3,7 +3,6 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
 from fedfreq.simulation.evaluation import Truth
 from fedfreq.simulation.model import Simulation
-from fedfreq.simulation.population import Population
 from fedfreq_simulations import shortcut
 from fedfreq_strategies import account
 
@@ -45,24 +43,11 @@ HELD_OUT: dict[str, Shape] = {
 }
 
 
-class _Loaded(Simulation):
-    """A world whose data is a trial's, already spread over nodes."""
-
-    @cached_property
-    def dataset(self) -> Dataset:
-        return self.data.dataset  # type: ignore[no-any-return]
-
-    @cached_property
-    def population(self) -> Population:
-        return self.data.population  # type: ignore[no-any-return]
-
-
 class Sample:
     """One set of users, to be asked in several ways."""
 
     def __init__(self, dataset: Dataset, seed: int) -> None:
         self.dataset, self.seed = dataset, seed
-        self.population = Population.split(dataset, 3, generator(seed, "nodes"))
         truth = Truth.of([dataset.users], len(dataset.domain))
         assert truth.mean is not None
         self.frequency, self.mean = truth.frequency, truth.mean
@@ -75,7 +60,9 @@ class Sample:
 
     def ask(self, *estimators: str, **options: Any) -> list[Estimate]:
         """Each estimator's reading of the same sums."""
-        query = shortcut.collect(_Loaded(self, Options(seed=self.seed, **options), "benchmark"))
+        query = shortcut.collect(
+            Simulation(self.dataset, Options.of({"seed": self.seed, "nodes": 3} | options))
+        )
         return [account.read(query, name).estimate for name in estimators]
 
     def errors(self, estimate: Estimate, keys: Ints) -> list[float]:

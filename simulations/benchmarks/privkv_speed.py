@@ -52,7 +52,9 @@ print(min(seconds(work) for work in (multi_freq_ldpy, pure_ldp) for _ in range(r
 def our_seconds(users: Users, estimator: str) -> float:
     domain = Domain.of(range(KEYS), (-1, 1))
     began = time.process_time()
-    ask = PrivKV.next_round(Setting(Options(epsilon=EPSILON), domain), [])
+    ask = PrivKV.next_round(
+        Setting(Options(protocol="privkv", epsilon=EPSILON).for_protocol(), domain), []
+    )
     assert ask is not None
     rng = generator()
     total = np.sum([ask.protocol.encode(batch, domain, rng) for batch in users.batches()], axis=0)

@@ -20,8 +20,8 @@ from fedfreq.domain import Domain
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimator, RoundSum
 from fedfreq.protocols.sketch.bayes import bayes
+from fedfreq.protocols.sketch.design import Design
 from fedfreq.protocols.sketch.median import median
-from fedfreq.protocols.sketch.planning import DEFAULT_ROWS
 from fedfreq.protocols.sketch.protocol import Sketch
 from fedfreq.randomness import generator
 from fedfreq.results.result import Result
@@ -30,6 +30,7 @@ from fedfreq.users import Users
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.studies.words import WORDS, web_words
 
+DEFAULT_ROWS = Design.default_rows
 CLASSIC_ROWS = (3, 4, 5, 7, 9, 11, 15, 21, 31, 41)
 RATINGS: dict[str, dict[str, Any]] = {
     "clothing.csv.gz": {"value_range": (2, 10)},

@@ -9,7 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedfreq.options import Options
-from fedfreq.protocols.registry import estimator_named, protocol_named
+from fedfreq.protocols.registry import estimator_named
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 from fedfreq.simulation.model import Simulation
@@ -17,7 +17,7 @@ from fedfreq_simulations.grids.actors import RayGrid, ray_session
 from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_strategies import account, simulated
-from fedfreq_strategies.strategy import Progress
+from fedfreq_strategies.collection import Progress
 
 _RAY_REPAYS = 2000  # masked nodes; fewer are done in-process before Ray has started
 
@@ -36,7 +36,7 @@ def run(
     """
     began = time.perf_counter()
     given = Options.of(options)
-    estimator_named(protocol_named(given.protocol), given.estimator)
+    estimator_named(given.protocol_class, given.estimator)
     with claimed(out, given.resume) as folder:
         progress("reading the data", 0)
         simulation = simulated.simulation_for(data, given, folder)
@@ -56,7 +56,7 @@ def _engine(simulation: Simulation) -> str:
     options = simulation.options
     if options.engine != "auto":
         return options.engine
-    masked = simulation.population.nodes if options.aggregation == "secure" else 0
+    masked = simulation.population.nodes if options.aggregator.hides_vectors else 0
     repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1
     return "ray" if repays or options.ray_address or options.workers else "local"
 

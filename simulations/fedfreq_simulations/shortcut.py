@@ -14,7 +14,6 @@ from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq.results.result import Result
 from fedfreq.simulation.model import Simulation
-from fedfreq.summation import PlainSum, SecureSum, traffic
 from fedfreq_strategies import account, simulated
 from fedfreq_strategies.query import Query, Round
 
@@ -43,11 +42,8 @@ def read(simulation: Simulation, query: Query, estimator: str | None = None) -> 
 
 def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
     config, pseudonyms = coming.config, query.cohorts[coming.cohort]
-    input_stage = (SecureSum if config.secure else PlainSum).input_stage
-    stages = [
-        simulation.dropouts.leaves_at(node, config.index, config.secure)
-        for node in pseudonyms.tolist()
-    ]
+    input_stage = config.aggregator.server.input_stage
+    stages = [simulation.dropouts.leaves_at(node, config) for node in pseudonyms.tolist()]
     leaves = np.array([np.inf if stage is None else stage for stage in stages])
     counted = pseudonyms[leaves > input_stage]
     if len(counted) < (needed := config.cohort.size - config.cohort.dropouts):
@@ -56,6 +52,6 @@ def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
     rng = generator(config.seed, "shortcut", config.index)
     total = config.encode(simulation.asked(config.part, counted), query.domain, rng, len(counted))
     users = max(round(int(total[0]) / len(counted)), 0)
-    each = traffic(config.cohort, config.layout, config.secure, users)
+    each = config.aggregator.traffic(config.cohort, config.layout, users)
     download = each.download + len(config.as_bytes)
     return coming.summed(total, counted, each.upload * len(counted), download * len(counted))

@@ -1,13 +1,22 @@
-"""Reads what earlier releases saved, by turning it into today's form."""
+"""Turns the saved rounds of format 1 into today's form."""
 
 from typing import Any
+
+from fedfreq.options import inapplicable
 
 _RENAMED = {"cap": "bound", "direct": "dense", "fake_means": "dummy_means"}
 _BUILT_IN = ("sketch", "privkv", "privkvm", "pckv")
 
 
-def round_of_format_1(config: dict[str, Any]) -> dict[str, Any]:
-    parameters = config["parameters"]
-    if config["name"] in _BUILT_IN:
+def options(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 holds every protocol's options."""
+    unused = inapplicable(saved)
+    return {name: value for name, value in saved.items() if name not in unused}
+
+
+def round_config(saved: dict[str, Any]) -> dict[str, Any]:
+    parameters = saved["parameters"]
+    if saved["name"] in _BUILT_IN:
         parameters = {_RENAMED.get(name, name): value for name, value in parameters.items()}
-    return config | {"parameters": parameters}
+    aggregation = "secure" if saved.pop("secure") else "plain"
+    return saved | {"parameters": parameters, "aggregation": aggregation}

@@ -1,8 +1,7 @@
 """The server's side of one query, without transport: what to ask next, and what came back."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,11 +12,10 @@ from fedfreq.configs import RoundConfig, field_values
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
+from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import skellam
-from fedfreq.protocols.base import PILOT, Protocol, RoundSum, Setting
-from fedfreq.protocols.registry import protocol_named
+from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
 from fedfreq.randomness import generator
-from fedfreq.summation import Cohort
 
 from . import cohorts
 
@@ -68,7 +66,7 @@ class Round:
             total = total + skellam(variance, generator(config.seed, "central", config.index))
         try:
             inflation = cohorts.most_inflation(config.cohort, config.central)
-            total = cohorts.unwrapped(total, config.protocol, config.layout, inflation)
+            total = config.protocol.unwrapped(total, config.layout, inflation)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
         return replace(
@@ -110,77 +108,64 @@ class Query:
         rng = generator(query_id if options.seed is None else options.seed, "cohorts")
         main = cohorts.split(groups, options, rng)
         query = cls(query_id, options, domain, about, dict(enumerate(main)))
-        if query.protocol.wants_pilot(query.setting):
+        if options.protocol_class.wants_pilot(query.setting):
             apart = cohorts.set_aside_pilot(main, options)
             pilot, main = apart or (np.concatenate(main), main)
             pseudonyms = {PILOT: pilot, **dict(enumerate(main))}
             query = cls(query_id, options, domain, about, pseudonyms, pilot_takes_users=not apart)
         for size in {len(pseudonyms) for pseudonyms in query.cohorts.values()}:
-            query._threat_model(size)
+            cohorts.threat_model(size, options)
         return query
 
     @cached_property
-    def protocol(self) -> type[Protocol]:
-        return protocol_named(self.options.protocol)
-
-    @property
-    def adjacency(self) -> str:
-        return "replace" if self.protocol.local else self.options.adjacency
-
-    @property
-    def central(self) -> bool:
-        return self.options.noise == "central" and not self.protocol.local
-
-    @cached_property
     def setting(self) -> Setting:
-        seed = self.id if self.options.seed is None else self.options.seed
+        options = self.options
+        first = cohorts.threat_model(len(self.cohorts[0]), options)
+        rng = generator(self.id if options.seed is None else options.seed, "salt")
         return Setting(
-            self.options,
+            options.for_protocol(),
             self.domain,
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
-            salt=int(generator(seed, "salt").integers(2**63)),
-            variance_inflation=cohorts.most_inflation(
-                self._threat_model(len(self.cohorts[0])), self.central
-            ),
+            salt=int(rng.integers(2**63)),
+            variance_inflation=cohorts.most_inflation(first, options.noise == "central"),
             single_item=bool(self.about.get("single_item")),
         )
 
     def next_round(self) -> Round | None:
-        ask = self.protocol.next_round(self.setting, [past.sum for past in self.rounds])
+        options, central = self.options, self.options.noise == "central"
+        ask = options.protocol_class.next_round(self.setting, [past.sum for past in self.rounds])
         if ask is None:
             return None
-        options, cohort = self.options, self._threat_model(len(self.cohorts[ask.cohort]))
-        bound = options.node_users and options.node_users * cohort.size
+        cohort = cohorts.threat_model(len(self.cohorts[ask.cohort]), options)
+        most_users = options.node_users and options.node_users * cohort.size
         part = "pilot" if ask.cohort == PILOT else "rest"
         config = RoundConfig(
             query=self.id,
             cohort=cohort,
-            layout=cohorts.layout_for(
-                ask.protocol, bound, cohorts.most_inflation(cohort, self.central)
-            ),
-            secure=options.aggregation == "secure",
+            layout=ask.protocol.layout(most_users, cohorts.most_inflation(cohort, central)),
+            aggregation=options.aggregation,
             index=len(self.rounds),
             name=options.protocol,
             parameters=field_values(ask.protocol),
             part=part if self.pilot_takes_users else "all",
-            central=self.central,
+            central=central,
             delta=options.delta,
-            adjacency=self.adjacency,
+            adjacency=options.adjacency,
             seed=options.seed,
         )
         return Round(
             config, ask.cohort, asked_before=sum(p.cohort == ask.cohort for p in self.rounds)
         )
 
-    def spent(self) -> tuple[float, float]:
-        """Epsilon and delta. Cohorts hold different users; the rounds of one cohort add up."""
+    def spent(self) -> Cost:
+        """Cohorts hold different users; the rounds of one cohort add up."""
         totals = {cohort: np.zeros(2) for cohort in self.cohorts}
         for past in self.rounds:
             if past.asked:
-                cost = past.config.cost(self.adjacency)
-                totals[past.cohort] += (cost.epsilon, cost.delta)
-        epsilon, delta = np.max(list(totals.values()), axis=0).tolist()
-        return epsilon, delta if math.isfinite(epsilon) else math.inf
+                totals[past.cohort] += astuple(past.config.cost(past.config.adjacency))
+        return Cost(*np.max(list(totals.values()), axis=0).tolist())
 
-    def _threat_model(self, size: int) -> Cohort:
-        return cohorts.threat_model(size, self.options, self.protocol.local)
+    def guarantee(self) -> Guarantee:
+        threat_models = [past.config.cohort for past in self.rounds]
+        public = self.about.get("public_domain", True)
+        return Guarantee.of(self.options, self.spent(), threat_models, public)

@@ -15,7 +15,8 @@ import numpy as np
 from fedfreq.configs import RoundConfig, build
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, MalformedError
-from fedfreq.options import Options, flag
+from fedfreq.option import flag
+from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import SAVED_QUERY, replacing
 
@@ -61,13 +62,14 @@ def load_query(out: Path) -> Query:
         saved = json.loads(path.read_bytes())
         if saved["format"] not in (1, FORMAT):
             raise ValueError(f"format {saved['format']} needs a newer fedfreq")
+        current = saved["format"] == FORMAT
         domain = Domain.from_bytes(path.with_name("domain.json").read_bytes())
         if domain.digest != saved["domain"]:
             raise ValueError("domain.json has been changed")
         cohorts = {
             int(c): np.array(pseudonyms, np.int64) for c, pseudonyms in saved["cohorts"].items()
         }
-        options = Options.of(saved["options"])
+        options = Options.of(saved["options"] if current else migration.options(saved["options"]))
         query = Query(
             saved["id"], options, domain, saved["about"], cohorts, saved["pilot_takes_users"]
         )
@@ -94,10 +96,11 @@ def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any
 def check_same_options(query: Query, options: Options) -> None:
     before, now = query.options.as_json(), options.as_json()
     only_a_pilot = [past.cohort for past in query.rounds if past.asked] == [PILOT]
-    free = (*_FREE, "target_error") if only_a_pilot else _FREE
+    own = options.protocol_class.options.items()
+    free = [*_FREE, *(name for name, option in own if option.after_pilot and only_a_pilot)]
     for name in (name for name in now if name not in free):
-        if before[name] != now[name]:
-            raise InputError(f"cannot resume: {flag(name)} was {before[name]}, not {now[name]}")
+        if before.get(name) != now[name]:
+            raise InputError(f"cannot resume: {flag(name)} was {before.get(name)}, not {now[name]}")
 
 
 def _round_path(out: Path, index: int) -> Path:
@@ -107,9 +110,7 @@ def _round_path(out: Path, index: int) -> Path:
 def _load_round(path: Path, query: str, index: int) -> Round:
     with path.open("rb") as file, np.load(file) as arrays:
         if "terms" in arrays:
-            config = build(
-                RoundConfig, migration.round_of_format_1(json.loads(str(arrays["terms"])))
-            )
+            config = build(RoundConfig, migration.round_config(json.loads(str(arrays["terms"]))))
         else:
             config = RoundConfig.from_bytes(str(arrays["config"]).encode())
         if (config.query, config.index) != (query, index):

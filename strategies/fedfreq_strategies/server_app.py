@@ -11,8 +11,8 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedfreq.data import builtin
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq.options import Options, flag
-from fedfreq.protocols.registry import protocol_named
+from fedfreq.option import flag
+from fedfreq.options import Options
 from fedfreq.results.folder import RUN, claimed
 from fedfreq.results.result import Result
 
@@ -80,7 +80,7 @@ def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
 def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     data = settings.pop("data")
     options = Options.of(settings)
-    data = data or ("power-law" if protocol_named(options.protocol).local else "names")
+    data = data or ("power-law" if options.local else "names")
     nodes = len(wait_for_nodes(grid, None, options.timeout))
     if options.nodes not in (None, nodes):
         raise InputError(
@@ -89,7 +89,7 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     if not options.node_column:
         options = replace(options, nodes=nodes)
     # Two nodes are Flower's default, which an app cannot change.
-    if pair := nodes == 2 and settings["colluders"] == "" and options.aggregation == "secure":
+    if pair := nodes == 2 and settings["colluders"] == "" and options.aggregator.hides_vectors:
         options = replace(options, colluders=0)
     simulation = simulated.simulation_for(data, options, folder)
     if (held := simulation.population.nodes) != nodes:
@@ -99,7 +99,7 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     query = simulated.collect(simulation, grid, folder, simulation.describe())
     result = account.read(query)
     simulated.add_truth(result, simulation, query.rounds)
-    if pair and not query.protocol.local:
+    if pair and not options.local:
         result.info["warnings"].append(_TWO_NODES)
     return result
 
@@ -116,4 +116,4 @@ def _deploy(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
         raise InputError("value belongs to each node's --node-config; here it can only be 'none'")
     strategy = FedFreq(settings["domain"], **options.as_json())
     strategy.summary()
-    return account.read(strategy.collect(grid, folder))
+    return account.read(strategy.collect(grid, folder=folder))

@@ -19,9 +19,10 @@ from fedfreq.simulation.evaluation import Truth, errors
 from fedfreq.simulation.model import Simulation
 from fedfreq.users import Users
 
+from .collection import Progress
 from .query import Query, Round, nodes_in
 from .saved import check_same_options, load_query
-from .strategy import FedFreq, Progress
+from .strategy import FedFreq
 
 
 def simulation_for(data: Any, options: Options, folder: Path | None) -> Simulation:
@@ -76,14 +77,10 @@ def collect(
     description: str = "",
     progress: Progress | None = None,
 ) -> Query:
-    return FedFreq(simulation.dataset.domain, **simulation.options.as_json()).collect(
-        grid,
-        folder,
-        query_id=simulation.query,
-        about=about(simulation),
-        nodes=simulation.population.nodes,
-        description=description,
-        progress=progress,
+    strategy = FedFreq(simulation.dataset.domain, **simulation.options.as_json())
+    known = {"query_id": simulation.query, "about": about(simulation), "simulation": description}
+    return strategy.collect(
+        grid, folder=folder, nodes=simulation.population.nodes, progress=progress, **known
     )
 
 

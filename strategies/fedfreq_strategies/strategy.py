@@ -1,44 +1,34 @@
 """The Flower Strategy: it runs any protocol over any Grid."""
 
-import logging
-import math
-import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedfreq.configs import HandshakeRequest, HandshakeResponse
 from fedfreq.domain import Domain
-from fedfreq.errors import InputError, MalformedError, RoundFailedError
-from fedfreq.messages import QUERY
+from fedfreq.errors import InputError
 from fedfreq.options import Options
-from fedfreq.protocols.base import PILOT
-from fedfreq.protocols.registry import estimator_named, protocol_named
-from fedfreq.results.folder import SAVED_QUERY, claimed
+from fedfreq.protocols.registry import estimator_named
+from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 
-from . import account, saved
-from .exchange import Exchange, run_sum, wait_for_nodes
-from .query import Query, Round
-
-Progress = Callable[[str, float], None]
-"""Told what is under way, and the share of the query that is done."""
-
-log = logging.getLogger("flwr")
+from . import account
+from .collection import Collection, log
+from .exchange import Exchange
+from .query import Query
 
 
 class FedFreq(Strategy):
     """Estimates how many users hold each item of ``domain``, and its mean value.
 
     ``domain`` is a list of items, a domain file or a Domain. The keyword arguments are the options
-    of `fedfreq run`, with underscores.
+    of `fedfreq run`, with underscores. Each of Flower's training rounds is one exchange: the
+    handshake, or a stage of a sum. Nothing is evaluated.
     """
 
     def __init__(
@@ -52,128 +42,74 @@ class FedFreq(Strategy):
         elif not isinstance(domain, Domain):
             domain = Domain.of(domain, self.options.value_range)
         self.domain = replace(domain, ranges=None) if self.options.value == "none" else domain
-        estimator_named(protocol_named(self.options.protocol), self.options.estimator)
+        estimator_named(self.options.protocol_class, self.options.estimator)
+        self._exchanges: Generator[Exchange, None, Query] | None = None
+        self._exchange: Exchange | None = None
+        self._query: Query | None = None
 
-    def start(  # type: ignore[override]
-        self, grid: Grid, out: str | PathLike[str] | None = None
-    ) -> Result:
-        """Run the query. With ``out``, each round and the result are saved in that folder."""
+    def start(self, grid: Grid, out: Any = None, *loop: Any, **named: Any) -> Any:  # type: ignore[override]
+        """Run the query, and return its Result. With a folder as ``out``, it is saved there.
+
+        Given Flower's arguments instead, from ``initial_arrays`` on, this is Flower's own loop.
+        """
+        if isinstance(out, ArrayRecord) or "initial_arrays" in named:
+            return super().start(grid, named.pop("initial_arrays", out), *loop, **named)
+        if loop or named:
+            raise InputError("start takes out, or initial_arrays and Flower's other arguments")
         began = time.perf_counter()
         with claimed(out, self.options.resume) as folder:
             self.summary()
-            query = self.collect(grid, folder)
-            result = account.read(query)
+            result = account.read(self.collect(grid, folder=folder))
             result.finish("flower", began, folder)
         return result
 
-    def collect(
-        self,
-        grid: Grid,
-        folder: Path | None,
-        *,
-        query_id: str | None = None,
-        about: Mapping[str, Any] | None = None,
-        nodes: int | None = None,
-        description: str = "",
-        progress: Progress | None = None,
-    ) -> Query:
-        """Ask the nodes, round by round, and return the sums without reading them."""
-        options, domain, about = self.options, self.domain, about or {}
-        query = None
-        if folder and (folder / SAVED_QUERY).exists():
-            query = saved.resumed(folder, options, domain, about)
-            if query.next_round() is None:
-                return query
-        query_id = query.id if query else query_id or new_query_id()
-        handshake = replace(
-            HandshakeRequest.opening(query_id, options, domain), simulation=description
-        )
-        roster = self._greet(grid, handshake, nodes or options.nodes)
-        if query is None:
-            groups = {pseudonym: response.group for pseudonym, (_, response) in roster.items()}
-            query = Query.plan(query_id, options, domain, groups, about)
-        while (coming := query.next_round()) is not None:
-            if folder and not query.rounds:
-                saved.save_query(query, folder)
-            ended = self._run_round(grid, query, coming, roster, folder, progress)
-            query.rounds.append(ended)
-            if folder:
-                saved.save_round(ended, folder)
-            if progress is None:
-                outcome = ended.failure or f"{len(ended.counted)} nodes counted"
-                level = logging.WARNING if ended.failure else logging.INFO
-                log.log(level, "fedfreq: %s: %s", ended.name, outcome)
-        return query
+    def collect(self, grid: Grid, **context: Any) -> Query:
+        """Run the hooks until the query ends, and return its sums. ``context`` is Collection's."""
+        self._open(grid, **context)
+        server_round = 0
+        while exchange := self._exchange:
+            server_round += 1
+            messages = self.configure_train(server_round, ArrayRecord(), ConfigRecord(), grid)
+            self.aggregate_train(server_round, exchange.stream(grid, messages))
+        assert self._query
+        return self._query
 
-    def _greet(
-        self, grid: Grid, handshake: HandshakeRequest, wanted: int | None
-    ) -> dict[int, tuple[int, HandshakeResponse]]:
-        """The nodes that agree to the query, by label. Nothing has been spent if this fails."""
-        options = self.options
-        nodes = wait_for_nodes(grid, wanted, options.timeout)
-        roster: dict[int, tuple[int, HandshakeResponse]] = {}
+    @property
+    def finished(self) -> bool:
+        return self._query is not None
 
-        def receive(node: int, body: bytes) -> None:
-            response = HandshakeResponse.from_bytes(body)
-            if response.pseudonym in roster:
-                exchange.reasons["it shares its ledger and its data setting with another"] += 1
-                raise MalformedError
-            roster[response.pseudonym] = (node, response)
+    def result(self) -> Result:
+        """The estimates of the query that the hooks have finished."""
+        if self._query is None:
+            raise InputError("the query has not finished: give Flower's loop more rounds")
+        return account.read(self._query)
 
-        exchange = Exchange(grid, QUERY, options.timeout)
-        exchange.ask(((node, {"handshake": handshake.as_bytes}) for node in nodes), receive)
-        told = f"{len(roster)} of {len(nodes)} nodes accepted the query{exchange.why()}"
-        if len(roster) < math.ceil((wanted or len(nodes)) * (1 - options.max_dropout)):
-            raise RoundFailedError(f"only {told}, so it was not run")
-        if len(roster) < len(nodes):
-            log.warning("fedfreq: %s", told)
-        return roster
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """The next exchange's messages. Round 1 opens a new query, unless one is under way."""
+        if self._exchange is None and (server_round == 1 or self._exchanges is None):
+            self._open(grid)
+        return self._exchange.messages() if self._exchange else []
 
-    def _run_round(
-        self,
-        grid: Grid,
-        query: Query,
-        coming: Round,
-        roster: dict[int, tuple[int, HandshakeResponse]],
-        folder: Path | None,
-        progress: Progress | None,
-    ) -> Round:
-        pseudonyms = query.cohorts[coming.cohort]
-        present = {
-            roster[pseudonym][0]: pseudonym
-            for pseudonym in pseudonyms.tolist()
-            if pseudonym in roster
-        }
-        asked = False
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Take the exchange's replies, one at a time, and prepare the next."""
+        if self._exchange:
+            self._exchange.take(replies)
+            self._advance()
+        return None, MetricRecord({"finished": int(self.finished)})
 
-        def extras(node: int) -> Mapping[str, bytes]:
-            return {} if roster[present[node]][1].has_domain else {"domain": self.domain.as_bytes}
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return []
 
-        def on_stage(done: float, carries_data: bool) -> None:
-            nonlocal asked
-            asked |= carries_data
-            if carries_data and folder:  # from here on, a resumed server must not ask again
-                saved.save_round(coming.failed("the server stopped during it", asked), folder)
-            if progress:
-                before = coming.cohort + 1 if PILOT in query.cohorts else coming.cohort
-                progress(coming.name, (before + done) / len(query.cohorts))
-
-        nodes = [
-            roster[pseudonym][0] if pseudonym in roster else None
-            for pseudonym in pseudonyms.tolist()
-        ]
-        exchange = Exchange(grid, QUERY, self.options.timeout)
-        try:
-            summed = run_sum(exchange, coming.config, nodes, extras, on_stage)
-        except RoundFailedError as error:
-            return coming.failed(str(error), asked)
-        counted = pseudonyms[summed.included]
-        for pseudonym in counted.tolist():
-            node, response = roster[pseudonym]
-            roster[pseudonym] = (node, replace(response, has_domain=True))
-        missing = sorted(present.keys() - {nodes[place] for place in summed.included.tolist()})
-        coming = replace(coming, missing=missing)
-        return coming.summed(summed.total, counted, summed.upload, summed.download)
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
 
     def summary(self) -> None:
         options = self.options
@@ -182,20 +118,15 @@ class FedFreq(Strategy):
             *(options.protocol, f"{len(self.domain):,}", options.epsilon, options.aggregation),
         )
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        raise InputError(_NO_HOOKS)
+    def _open(self, grid: Grid, **context: Any) -> None:
+        self._query = None
+        self._exchanges = Collection(self.options, self.domain, **context).exchanges(grid)
+        self._advance()
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
-        raise InputError(_NO_HOOKS)
-
-    configure_evaluate = configure_train
-    aggregate_evaluate = aggregate_train
-
-
-_NO_HOOKS = "FedFreq neither trains nor evaluates: call its start(grid) beside your own strategy"
-
-
-def new_query_id() -> str:
-    return secrets.token_hex(16)
+    def _advance(self) -> None:
+        assert self._exchanges
+        self._exchange = None
+        try:
+            self._exchange = next(self._exchanges)
+        except StopIteration as end:
+            self._query = end.value

@@ -42,9 +42,8 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     results = np.hstack([_posterior(chunk, learnt, flat) for chunk in chunks])
     # Rounding turns the thin end cells into the values that they stand for.
     frequency, low, high, mean, *mean_interval = results.round(12)[:, group] + 0.0
-    if reports.sizes:
+    if reports.sizes and (bound := reports.passes[0][0].drops_beyond):
         # The correction is only right on average, so the interval's low end goes without it.
-        bound = reports.passes[0][0].bound
         frequency = reports.sizes.uncapped(frequency, bound)
         high = np.maximum(reports.sizes.uncapped_at_most(high, bound), frequency)
     return reports.estimate(frequency, mean, (low, high), mean_interval)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import MAX_ITEMS
-from fedfreq.errors import InputError
-from fedfreq.protocols.base import Estimator, Protocol, RoundSum, Setting
+from fedfreq.protocols.base import Proposal, Protocol, RoundSum
+from fedfreq.protocols.workload import Workload
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +52,34 @@ class KeyValueProtocol(Protocol):
         if not is_whole(self.domain_size, 1, MAX_ITEMS):
             raise ValueError(f"a domain holds 1 to {MAX_ITEMS:,} items")
 
-    @classmethod
-    def estimators(cls) -> Mapping[str, Estimator]:
-        from fedfreq.protocols.local.bayes import bayes
-
-        return {"bayes": bayes}
-
     @abstractmethod
     def counts(self, total: Ints) -> KeyCounts:
         """Read a (length,) sum."""
+
+    @abstractmethod
+    def too_noisy(self, counts: KeyCounts) -> str | None:
+        """Why noise hides these counts, and what would do better; None if there is no noise."""
+
+    @property
+    def drops_beyond(self) -> int | None:
+        """The contribution bound, if some user may hold more items than that."""
+        return None
+
+    def proposal(self, workload: Workload, trials: float, shape: str, **options: Any) -> Proposal:
+        """With the error of measuring each key apart, through ``trials`` reports."""
+        from fedfreq.protocols.accuracy import CountDistribution, least_limit
+
+        users, bound = workload.users, self.drops_beyond or self.domain_size
+        keys = CountDistribution.of(workload.holders(bound), workload.items, self.domain_size)
+        frequency = np.minimum(keys.count / users, 1)
+        counts = self.counts(np.zeros(self.length, np.int64))
+        shown = counts.base + counts.gain * frequency
+        variance = users**2 * shown * (1 - shown) / (trials * counts.gain**2)
+        # The error is against these very users, so their own scatter is no part of it.
+        error = keys.errors(variance - keys.count * (1 - frequency))
+        within = keys.all_within(error - workload.lost(bound, keys.count)[:, None])
+        errors = (least_limit(lambda e: within(e * users), chance, users) for chance in (0.5, 0.9))
+        return Proposal(self, options, shape, next(errors), next(errors))
 
 
 K = TypeVar("K", bound=KeyValueProtocol)
@@ -73,14 +92,6 @@ def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, KeyCounts]]:
         if ended.cohort >= 0 and not ended.failed:
             totals[ended.protocol] += ended.total
     return [(protocol, protocol.counts(total)) for protocol, total in totals.items()]
-
-
-def chosen_variant(setting: Setting, name: str, *known: str) -> str:
-    variant = setting.options.variant
-    if variant not in ("auto", *known):
-        mend = f"use {', '.join(known)} or auto" if known else "leave it out"
-        raise InputError(f"--protocol {name} has no --variant {variant}: {mend}")
-    return variant
 
 
 def flip_odds(epsilon: float) -> float:

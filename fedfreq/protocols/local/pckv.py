@@ -1,17 +1,32 @@
 """PCKV (Gu, Li, Cheng, Xiong and Cao, 2020): each user randomises one of their own pairs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
-from fedfreq.protocols.base import PILOT, Ask, Cost, Estimator, RoundSum, Setting
+from fedfreq.option import Option
+from fedfreq.protocols.base import (
+    PILOT,
+    Ask,
+    Cost,
+    Estimate,
+    Estimator,
+    Proposal,
+    Protocol,
+    RoundSum,
+    Setting,
+)
+from fedfreq.protocols.bounding import MAX_ITEMS, candidates
 from fedfreq.protocols.local import sizes
-from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, chosen_variant, is_whole
+from fedfreq.protocols.local.bayes import bayes
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, is_whole, ratio
+from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 VARIANTS = ("response", "unary")
@@ -28,6 +43,11 @@ class PCKV(KeyValueProtocol):
     "sizes" is the pilot, which tells only how many pairs the user holds. ``lossless`` records
     that no user can have more than ``bound``.
     """
+
+    options: ClassVar = {
+        "max_items": MAX_ITEMS,
+        "variant": Option(str, "auto", "The protocol's form.", choices=("auto", *VARIANTS)),
+    }
 
     epsilon: float
     variant: str = "response"
@@ -49,7 +69,7 @@ class PCKV(KeyValueProtocol):
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
-        variant = chosen_variant(setting, "pckv", *VARIANTS)
+        variant = setting.options.variant
         options, keys = setting.options, len(setting.domain)
         cohort = sum(ended.cohort != PILOT for ended in past)
         if cohort >= setting.cohorts:
@@ -72,9 +92,20 @@ class PCKV(KeyValueProtocol):
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
-        from fedfreq.protocols.local.published import pckv_mle
+        return {"bayes": bayes, "mle": mle}
 
-        return {**super().estimators(), "mle": pckv_mle}
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
+    ) -> Proposal | None:
+        options, keys, found = setting.options, len(setting.domain), []
+        useful = [bound for bound in candidates(keys) if bound < 2 * workload.size.max(initial=1)]
+        names = VARIANTS if options.variant == "auto" else (options.variant,)
+        for bound in [min(options.max_items, keys)] if options.max_items else useful:
+            forms = [cls(keys, options.epsilon, n, bound, setting.domain.has_values) for n in names]
+            if best := min(filter(fits, forms), key=lambda form: form.variance(1), default=None):
+                found.append(best.proposal(workload, workload.users, best.variant, **best.facts()))
+        return min(found, key=lambda each: each.max_error, default=None)
 
     def padded(self, bound: int, variant: str = "auto") -> Self:
         """This protocol with the given cap and variant; for "auto", the one of lower variance."""
@@ -164,6 +195,14 @@ class PCKV(KeyValueProtocol):
             trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains()
         )
 
+    def too_noisy(self, counts: KeyCounts) -> str | None:
+        advice = "the noise hides every item; --protocol sketch would do better"
+        return advice if math.isfinite(self.epsilon) else None
+
+    @property
+    def drops_beyond(self) -> int | None:
+        return None if self.lossless else self.bound
+
     def facts(self) -> Mapping[str, Any]:
         return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.bound}
 
@@ -198,3 +237,18 @@ def _add_unary_noise(blocks: Ints, users: int, shown: float, rng: np.random.Gene
     else:
         blocks[0] += noise - minus
         blocks[1] += minus
+
+
+def mle(sums: Sequence[RoundSum[PCKV]], domain: Domain) -> Estimate:
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
+    users = max(counts.trials[0], 1)
+    unbiased = counts.frequency()
+    frequency = unbiased.clip(1 / users, 1)
+    # The paper's 2 x 2 system, solved as a sum and a difference, for the users who drew the key.
+    scale = users / protocol.bound
+    signed = ratio(counts.plus - counts.minus, counts.sign_gain * counts.trials)
+    plus, minus = (
+        np.clip(scale * (unbiased + sign * signed) / 2, 1, scale * frequency) for sign in (1, -1)
+    )
+    return reports.estimate(frequency, (plus - minus) / (scale * frequency))

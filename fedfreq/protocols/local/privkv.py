@@ -1,21 +1,36 @@
 """PrivKV (Ye, Hu, Meng and Zheng, 2019): each user answers about one key, drawn at random."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
-from fedfreq.protocols.base import Ask, Cost, Estimator, RoundSum, Setting
-from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, chosen_variant, flip_odds
+from fedfreq.option import Option
+from fedfreq.protocols.base import (
+    Ask,
+    Cost,
+    Estimate,
+    Estimator,
+    Proposal,
+    Protocol,
+    RoundSum,
+    Setting,
+)
+from fedfreq.protocols.local.bayes import bayes
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, flip_odds, ratio
+from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 # Shrinks a budget by more than rounding can add to it.
 ROUND_DOWN = 1 - 1e-12
+EM_TOLERANCE = 1e-4
+_MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a bound of a few items
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,10 @@ class PrivKV(KeyValueProtocol):
     at ``value_epsilon``. Where that is 0 no sign is sent, and the last block is left out.
     ``budget`` only names the split.
     """
+
+    options: ClassVar = {
+        "budget": Option(str, "tight", "How PrivKV splits epsilon.", choices=("tight", "paper"))
+    }
 
     key_epsilon: float
     value_epsilon: float
@@ -38,7 +57,6 @@ class PrivKV(KeyValueProtocol):
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
-        chosen_variant(setting, "privkv")
         if len(past) >= setting.cohorts:
             return None
         options, domain = setting.options, setting.domain
@@ -47,9 +65,18 @@ class PrivKV(KeyValueProtocol):
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
-        from fedfreq.protocols.local.published import em, privkv_mle
+        return {"bayes": bayes, "mle": mle, "em": em}
 
-        return {**super().estimators(), "mle": privkv_mle, "em": em}
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
+    ) -> Proposal | None:
+        ask = cls.next_round(setting, [])
+        if not (ask and fits(ask.protocol)):
+            return None
+        return ask.protocol.proposal(
+            workload, workload.users / len(setting.domain), "one key a user"
+        )
 
     @property
     def length(self) -> int:
@@ -107,6 +134,13 @@ class PrivKV(KeyValueProtocol):
             sign_gain=(1 - lie) * sign_kept,
         )
 
+    def too_noisy(self, counts: KeyCounts) -> str | None:
+        each = counts.trials.mean()
+        reports = f"about {each:,.0f} reports" if each >= 1.5 else "a report or none"
+        advice = f"with {reports} an item, noise hides them; --protocol sketch would do better"
+        pckv = ", and so would --protocol pckv if each user holds few of the items"
+        return advice + pckv * (self.domain_size > _MANY_KEYS)
+
     def facts(self) -> Mapping[str, Any]:
         return {"budget": self.budget}
 
@@ -162,3 +196,50 @@ def _find(users: Users, key: Ints) -> tuple[Ints, Ints]:
         place = np.where(users.item[probe] <= key, probe, place)
     holders = np.flatnonzero((users.item.take(place, mode="clip") == key) & (users.sizes > 0))
     return holders, place[holders]
+
+
+def present_mean(protocol: PrivKV, counts: KeyCounts) -> Floats:
+    """(keys,) the mean value of the reports that show the key, fakes among them."""
+    sign_kept = math.tanh(protocol.value_epsilon / 2)
+    return ratio(
+        counts.plus - counts.minus, sign_kept * counts.present, protocol.dummy_values
+    ).clip(-1, 1)
+
+
+def mle(sums: Sequence[RoundSum[PrivKV]], domain: Domain) -> Estimate:
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
+    return reports.estimate(counts.frequency().clip(0, 1), present_mean(protocol, counts))
+
+
+def em(sums: Sequence[RoundSum[PrivKV]], domain: Domain) -> Estimate:
+    """The four-state EM of Horigome, Kikuchi and Yu (2023). Each key stops once it settles."""
+    reports = Reports.of(sums)
+    protocol, counts = reports.passes[0]
+    seen = np.stack((counts.plus, counts.minus, counts.trials - counts.present), axis=1)
+    seen, kind = np.unique(seen, axis=0, return_inverse=True)
+    table = em_table(protocol)
+    states = np.full((len(seen), 4), 0.25)
+    moving = np.flatnonzero(seen.any(axis=1))
+    shares, current = seen[moving] / seen[moving].sum(axis=1, keepdims=True), states[moving]
+    while len(moving):
+        previous, current = current, em_step(current, shares, table)
+        going = np.abs(current - previous).max(axis=1) > EM_TOLERANCE
+        if not going.all():
+            states[moving] = current
+            moving, shares, current = moving[going], shares[going], current[going]
+    plus, minus = states[kind.ravel(), :2].T
+    return reports.estimate((plus + minus).clip(0, 1), ratio(plus - minus, plus + minus))
+
+
+def em_table(protocol: PrivKV) -> Floats:
+    """(4, 3) chances of +1, -1 and absent, from: held +1, held -1, not held +1, not held -1."""
+    q1, q2 = flip_probability(protocol.key_epsilon), flip_probability(protocol.value_epsilon)
+    p1, p2 = 1 - q1, 1 - q2
+    held = [[p1 * p2, p1 * q2, q1], [p1 * q2, p1 * p2, q1]]
+    return np.array([*held, [q1 * p2, q1 * q2, p1], [q1 * q2, q1 * p2, p1]])
+
+
+def em_step(states: Floats, shares: Floats, table: Floats) -> Floats:
+    """One Bayes update of the (keys, 4) states, given the (keys, 3) shares of the outputs."""
+    return states * (ratio(shares, states @ table) @ table.T)

@@ -1,16 +1,21 @@
 """PrivKVM (Ye, Hu, Meng and Zheng, 2019): PrivKV again and again, with fakes nearer the mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.base import Ask, Estimator, RoundSum, Setting
-from fedfreq.protocols.local.counts import chosen_variant, pooled
-from fedfreq.protocols.local.privkv import ROUND_DOWN, PrivKV, split
+from fedfreq.domain import Domain
+from fedfreq.option import Option
+from fedfreq.protocols.base import Ask, Estimate, Estimator, Proposal, Protocol, RoundSum, Setting
+from fedfreq.protocols.local.bayes import bayes
+from fedfreq.protocols.local.counts import pooled, ratio
+from fedfreq.protocols.local.privkv import ROUND_DOWN, PrivKV, present_mean, split
+from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.workload import Workload
 
 # What a pass costs the adaptive form, as the average change in the means that would repay it.
 PASS_PRICE = 0.05
@@ -23,6 +28,13 @@ class PrivKVM(PrivKV):
     The ``variant`` "real" makes every pass, "adaptive" stops once the means settle, and "virtual"
     makes one and leaves the rest to `mle`. Each pass draws fresh coins, so their costs add.
     """
+
+    options: ClassVar = PrivKV.options | {
+        "passes": Option(int, 3, "How often PrivKVM asks each user.", low=1, high=100),
+        "variant": Option(
+            str, "auto", "The protocol's form.", choices=("auto", "real", "virtual", "adaptive")
+        ),
+    }
 
     variant: str = "real"
     passes: int = 1
@@ -39,8 +51,7 @@ class PrivKVM(PrivKV):
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
-        variant = chosen_variant(setting, "privkvm", "real", "virtual", "adaptive")
-        variant = "real" if variant == "auto" else variant
+        variant = "real" if setting.options.variant == "auto" else setting.options.variant
         options, domain = setting.options, setting.domain
         index, cohort = divmod(len(past), setting.cohorts)
         if cohort:
@@ -53,8 +64,6 @@ class PrivKVM(PrivKV):
         if index == 0:
             epsilons = split(epsilon, options.budget, domain.has_values, shares[0])
             return Ask(cls(len(domain), *epsilons, options.budget, variant, passes), 0)
-
-        from fedfreq.protocols.local.published import present_mean
 
         if not (answered := pooled(past)):
             return None
@@ -70,10 +79,13 @@ class PrivKVM(PrivKV):
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
-        from fedfreq.protocols.local.bayes import bayes
-        from fedfreq.protocols.local.published import privkvm_mle
+        return {"bayes": bayes, "mle": mle}
 
-        return {"bayes": bayes, "mle": privkvm_mle}
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
+    ) -> Proposal | None:
+        raise NotImplementedError  # how many passes it makes depends on the data
 
     @cached_property
     def dummy_values(self) -> Floats:
@@ -92,3 +104,16 @@ def _value_shares(variant: str, passes: int) -> list[float]:
         return [0.5 / passes] * passes
     # Not knowing when it will stop, each pass takes half of what is left, and the last all of it.
     return [0.5 ** min(index + 2, passes) for index in range(passes)]
+
+
+def mle(sums: Sequence[RoundSum[PrivKVM]], domain: Domain) -> Estimate:
+    """The frequency of the first pass, and the mean of the last."""
+    reports = Reports.of(sums)
+    protocol, first = reports.passes[0]
+    frequency = first.frequency().clip(0, 1)
+    mean = present_mean(*reports.passes[-1])
+    if protocol.variant == "virtual":
+        # Each pass would repeat the last one's change, shrunk by the fake share of the reports.
+        dummy_share = ratio(first.base * (1 - frequency), first.base + first.gain * frequency)
+        mean = (mean * np.polyval(np.ones(protocol.passes), dummy_share)).clip(-1, 1)
+    return reports.estimate(frequency, mean)

@@ -11,12 +11,10 @@ from fedfreq.arrays import Floats
 from fedfreq.errors import RoundFailedError
 from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.local.counts import K, KeyCounts, pooled, ratio
-from fedfreq.protocols.local.pckv import PCKV
 from fedfreq.protocols.local.sizes import Sizes
 
 # With this much noise in a frequency, its 95% interval is as wide as all of 0 to 1.
 _HOPELESS_SD = 0.25
-_MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a cap of a few items
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +40,8 @@ class Reports(Generic[K]):
         protocol = passes[0][0]
         sizes = Sizes.of(sums)
         left_out: float | None = 0.0
-        if isinstance(protocol, PCKV) and not protocol.lossless:
-            left_out = sizes.left_out(protocol.bound) if sizes else None
+        if bound := protocol.drops_beyond:
+            left_out = sizes.left_out(bound) if sizes else None
         return Reports(passes, sum(cohorts.values()), left_out, sizes)
 
     def estimate(
@@ -71,19 +69,8 @@ class Reports(Generic[K]):
 
     def _noise_warning(self) -> list[str]:
         protocol, counts = self.passes[0]
-        noiseless = isinstance(protocol, PCKV) and math.isinf(protocol.epsilon)
-        if noiseless or _says_something(counts):
-            return []
-        better = "--protocol sketch would do better"
-        if isinstance(protocol, PCKV):
-            return [f"These results say almost nothing: the noise hides every item; {better}."]
-        each = counts.trials.mean()
-        reports = (
-            f"about {each:,.0f} reports an item" if each >= 1.5 else "a report or none an item"
-        )
-        if protocol.domain_size > _MANY_KEYS:
-            better += ", and so would --protocol pckv if each user holds few of the items"
-        return [f"These results say almost nothing: with {reports}, noise hides them; {better}."]
+        advice = None if _says_something(counts) else protocol.too_noisy(counts)
+        return [f"These results say almost nothing: {advice}."] if advice else []
 
     def _bound_warning(self) -> list[str]:
         """A known share is announced with every protocol's results; an unknown one, here."""

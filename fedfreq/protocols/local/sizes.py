@@ -9,6 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
+from fedfreq.protocols.bounding import Histogram
 from fedfreq.protocols.local.counts import flip_odds
 from fedfreq.users import Users
 
@@ -68,13 +69,8 @@ class Sizes:
         return cls(top, shares / shares.sum(), users) if shares[1:].any() else None
 
     @property
-    def typical(self) -> Floats:
-        """(bins - 1,) the usual size in each bin after that of the empty users."""
-        return np.sqrt(self.top[1:] * (self.top[:-1] + 1.0))
-
-    def pairs(self, bound: float = math.inf) -> float:
-        """About how many pairs a user holds, counting at most ``bound``."""
-        return float(self.shares[1:] @ np.minimum(self.typical, bound))
+    def histogram(self) -> Histogram:
+        return Histogram(self.top[1:], self.shares[1:])
 
     def uncapped(self, frequency: Floats, bound: int) -> Floats:
         """A best guess at the (keys,) frequencies before the cap.
@@ -82,7 +78,7 @@ class Sizes:
         A user's chance of holding a key may be the same at any size, or in proportion to it. The
         sums cannot tell which, so this takes the middle: it grows with the square root.
         """
-        return self._undo(frequency, bound, self.typical, 0.5)
+        return self._undo(frequency, bound, self.histogram.typical, 0.5)
 
     def uncapped_at_most(self, frequency: Floats, bound: int) -> Floats:
         """The same for a key that large users favour, with all users at the top of their bin."""
@@ -99,7 +95,7 @@ class Sizes:
 
     def left_out(self, bound: int) -> float:
         """The share of all pairs that the cap drops."""
-        return 1 - self.pairs(bound) / self.pairs()
+        return self.histogram.left_out(bound) or 0.0
 
     def best_bound(self, variance: Callable[[int, float], float]) -> int:
         """The cap of least squared error, given a key's ``variance(bound, users)``.
@@ -107,7 +103,7 @@ class Sizes:
         The cap's bias is in proportion to a key's frequency. Those are not known yet, so they are
         taken to follow Zipf's law, or to be all alike where that makes them larger.
         """
-        keys, pairs = int(self.top[-1]), self.pairs()
+        keys, pairs = int(self.top[-1]), self.histogram.pairs()
         zipf = 1 / np.arange(1, keys + 1)
         square = max(np.mean(np.minimum(zipf * pairs / zipf.sum(), 1) ** 2), (pairs / keys) ** 2)
         users = self.users * (1 - PILOT_SHARE) / PILOT_SHARE

@@ -16,11 +16,11 @@ from fedfreq.protocols.sketch.counts import Counts
 from fedfreq.protocols.sketch.graph import SummedTable
 from fedfreq.protocols.sketch.headcount import sharpened, users_by_round
 from fedfreq.protocols.sketch.means import means
+from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.sketch.prior import Z95, Observations, Prior
 from fedfreq.protocols.sketch.propagation import propagate
-from fedfreq.protocols.sketch.protocol import Sketch
 
-Sums = Sequence[RoundSum[Sketch]]
+Sums = Sequence[RoundSum[CountSketch]]
 
 _SAYS_NOTHING = (
     "These results say almost nothing: not even the top item is pinned down. More users, a larger "
@@ -74,7 +74,7 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
     sums = [s for s in sums if s.protocol.bound == bound]
     counters = Counters.of(sums)
     # Rounds with the same hashes are one table. The cohort that was asked for comes first.
-    groups: dict[object, list[RoundSum[Sketch]]] = defaultdict(list)
+    groups: dict[object, list[RoundSum[CountSketch]]] = defaultdict(list)
     for s in sorted(sums, key=lambda s: s.cohort != only):
         p = s.protocol
         hashes = p.dense or (p.rows, p.width, p.bucket_salt, p.sign_salt)

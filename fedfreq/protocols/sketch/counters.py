@@ -1,49 +1,27 @@
 """The few noised cells before a sketch's table, which show what the table leaves out."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Floats
 from fedfreq.protocols.base import RoundSum
-from fedfreq.users import Users
+from fedfreq.protocols.bounding import TOPS, Histogram
+from fedfreq.protocols.sketch.mechanism import (
+    CLIPPED,
+    OUTSIDE,
+    SIZES,
+    USERS,
+    CountSketch,
+    counter_cells,
+)
 
-if TYPE_CHECKING:
-    from fedfreq.protocols.sketch.protocol import Sketch
-
-USERS, OUTSIDE, CLIPPED, SIZES = range(4)
-
-# Size bin j counts the users with more than SIZE_TOPS[j - 1] and at most SIZE_TOPS[j] items. The
-# last bin has no top.
-SIZE_TOPS = np.array([1, 2, *(step << power for power in range(11) for step in (3, 4)), 8192])
-SIZE_BOTTOMS = np.concatenate(([1], SIZE_TOPS[:-1] + 1))
-TYPICAL_SIZES = np.sqrt(SIZE_BOTTOMS * SIZE_TOPS)
+_BINS = Histogram(TOPS, np.zeros(len(TOPS)))
+SIZE_TOPS, SIZE_BOTTOMS, TYPICAL_SIZES = TOPS, _BINS.bottoms, _BINS.typical
 _NOTABLE = 0.05
-
-
-def cells(sizes: bool) -> int:
-    return SIZES + (len(SIZE_TOPS) if sizes else 0)
-
-
-def encode(users: Users, sizes: bool, values: bool, rng: np.random.Generator) -> Ints:
-    """A user raises each flag with the share of their own rows that it concerns."""
-    vector = np.zeros(cells(sizes), np.int64)
-    vector[USERS] = len(users)
-    if users.outside.any():
-        draw = rng.random(len(users)) * (users.sizes + users.outside)
-        vector[OUTSIDE] = np.count_nonzero(draw < users.outside)
-    if values and users.clipped is not None and users.clipped.any():
-        clipped = np.bincount(users.owner[users.clipped], minlength=len(users))
-        vector[CLIPPED] = np.count_nonzero(rng.random(len(users)) * users.sizes < clipped)
-    if sizes:
-        bins = np.searchsorted(SIZE_TOPS[:-1], users.sizes[users.sizes > 0])
-        vector[SIZES:] = np.bincount(bins, minlength=len(SIZE_TOPS))
-    return vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +42,10 @@ class Counters:
     values: bool
 
     @classmethod
-    def of(cls, sums: Sequence[RoundSum[Sketch]]) -> Counters:
+    def of(cls, sums: Sequence[RoundSum[CountSketch]]) -> Self:
         last = sums[-1].protocol
         sizes = all(s.protocol.sizes for s in sums)
-        total = np.sum([s.total[: cells(sizes)] for s in sums], axis=0, dtype=float)
+        total = np.sum([s.total[: counter_cells(sizes)] for s in sums], axis=0, dtype=float)
 
         def sd(name: str) -> float:
             return math.sqrt(sum(getattr(s.protocol, name) * s.variance_inflation for s in sums))
@@ -99,15 +77,13 @@ class Counters:
 
     def pairs(self, bound: float = math.inf) -> float:
         """About how many pairs the users hold, counting at most ``bound`` of each."""
-        return float(self.believed_sizes() @ np.minimum(TYPICAL_SIZES, bound))
+        return Histogram(TOPS, self.believed_sizes()).pairs(bound)
 
     def pairs_left_out(self) -> float | None:
         """The share of pairs that the cap dropped; None where the noise hides it."""
         if self.sizes is None:
             return 0.0
-        # Users in the bin that holds the cap may all be within it, so they show no loss.
-        over = np.where(self.bound < SIZE_BOTTOMS, TYPICAL_SIZES - self.bound, 0)
-        return float(self.believed_sizes() @ over) / self.pairs() if self.pairs() else None
+        return Histogram(TOPS, self.believed_sizes()).left_out(self.bound)
 
     def facts(self) -> dict[str, Any]:
         facts = {

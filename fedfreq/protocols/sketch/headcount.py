@@ -9,11 +9,11 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT, RoundSum
 from fedfreq.protocols.sketch.counters import Counters
+from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.sketch.prior import Observations, Prior
-from fedfreq.protocols.sketch.protocol import Sketch
 
 
-def users_by_round(sums: Sequence[RoundSum[Sketch]]) -> Floats:
+def users_by_round(sums: Sequence[RoundSum[CountSketch]]) -> Floats:
     """(rounds,) with the cohorts drawn toward their mean, as far as they differ by noise alone.
 
     Rounds are weighed by their users, and noise in those weights would bias every count down.
@@ -27,7 +27,7 @@ def users_by_round(sums: Sequence[RoundSum[Sketch]]) -> Floats:
     return np.asarray(users.clip(users.max() * 1e-9))
 
 
-def sharpened(sums: Sequence[RoundSum[Sketch]]) -> Counters:
+def sharpened(sums: Sequence[RoundSum[CountSketch]]) -> Counters:
     """The tallies. With one item a user, direct tables count the users inside the domain again."""
     counters = Counters.of(sums)
     if not (counters.sizes is None and counters.users_sd and all(s.protocol.dense for s in sums)):

@@ -9,16 +9,16 @@ from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.sketch.counters import Counters
-from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.sketch.mechanism import CountSketch
 
 
-def median_counts(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Floats:
+def median_counts(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Floats:
     """(slots,) unclipped counts.
 
     One rule gives all three estimators: among rounds with the same buckets, add each row's signed
     cell and take one median over the rows; then add those medians.
     """
-    groups: dict[tuple[int, int, int], list[RoundSum[Sketch]]] = defaultdict(list)
+    groups: dict[tuple[int, int, int], list[RoundSum[CountSketch]]] = defaultdict(list)
     for s in sums:
         groups[s.protocol.rows, s.protocol.width, s.protocol.bucket_salt].append(s)
     counts = np.zeros(sums[0].protocol.slots)
@@ -31,7 +31,7 @@ def median_counts(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Floats:
     return counts
 
 
-def median(sums: Sequence[RoundSum[Sketch]], domain: Domain) -> Estimate:
+def median(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Estimate:
     """As published, a pilot only sizes the sketch, so the other rounds speak for its users."""
     main = [s for s in sums if s.cohort >= 0] or sums
     counters = Counters.of(sums)

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT_SHARE, RoundSum
 from fedfreq.protocols.sketch.counters import SIZE_TOPS, Counters
-from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
 
 _TAILS, _LEVELS = 3000, 60  # candidate tails, and the rates in each; more are finer, and slower
@@ -65,7 +65,7 @@ class PilotFit:
         return Workload.of(self.users, self.share, self.items[chosen], self.size, self.part)
 
 
-def read(pilot: RoundSum[Sketch]) -> PilotFit:
+def read(pilot: RoundSum[CountSketch]) -> PilotFit:
     sketch, counters = pilot.protocol, Counters.of([pilot])
     users = max(counters.users, counters.users_sd)
     size, part = _sizes(counters, sketch.domain_size)

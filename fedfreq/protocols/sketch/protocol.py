@@ -1,63 +1,63 @@
-"""The count sketch of Wu, Zhu, Kairouz and Braverman (2023), with a cap and distributed noise."""
+"""The sketch as a protocol: its options, and who designs and reads its rounds.
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+The encoder and the privacy argument are in mechanism.py, which is all that a node loads.
+"""
 
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from fedfreq.arrays import Floats, Ints
-from fedfreq.domain import Domain
-from fedfreq.options import MAX_BOUND, MAX_CELLS
-from fedfreq.privacy.accounting import Moves, calibrate, epsilon_spent
-from fedfreq.protocols.base import Ask, Cost, Estimator, Protocol, RoundSum, Setting
-from fedfreq.protocols.sketch import counters, hashing
-from fedfreq.summation import BREACH
-from fedfreq.users import Users
+from fedfreq.errors import InputError
+from fedfreq.option import Option
+from fedfreq.protocols.base import MAX_CELLS, Ask, Estimator, Proposal, Protocol, RoundSum, Setting
+from fedfreq.protocols.bounding import MAX_ITEMS
+from fedfreq.protocols.sketch.mechanism import MAX_ROWS, CountSketch
+from fedfreq.protocols.workload import Workload
 
 
 @dataclass(frozen=True)
-class Sketch(Protocol):
-    """A vector is the tallies, then a table of ``rows`` x ``width`` cells.
+class Sketch(CountSketch):
+    options: ClassVar = {
+        "max_items": MAX_ITEMS,
+        "rows": Option(int, None, "Rows of the sketch.", low=1, high=MAX_ROWS),
+        "width": Option(int, None, "Cells in a row.", low=2, high=MAX_CELLS),
+        "hashes": Option(
+            str, "hybrid", "What rounds share.", choices=("hybrid", "shared", "fresh")
+        ),
+        "target_error": Option(
+            float, None, "Largest error in any frequency.", low=1e-9, high=1, after_pilot=True
+        ),
+        "sizing_rule": Option(
+            str, None, "How to size the table.", choices=("forecast", "two-phase")
+        ),
+    }
 
-    A slot is an item or, with ``values``, 2 x item for its value rounded up to +1 and
-    2 x item + 1 for it rounded down to -1. A ``dense`` table has one row and one cell a slot.
-    ``sizes`` adds the tally of how many items users hold. Variances are those of a round's sum.
-    """
-
-    rows: int
-    width: int
-    bound: int = 1
-    dense: bool = False
-    values: bool = False
-    sizes: bool = False
-    bucket_salt: int = 0
-    sign_salt: int = 0
-    table_variance: float = 0.0
-    users_variance: float = 0.0
-    flags_variance: float = 0.0
-    sizes_variance: float = 0.0
-
-    def __post_init__(self) -> None:
-        if min(self.rows, self.width) < 1 or self.rows * self.width > MAX_CELLS:
-            raise ValueError(f"a sketch holds 1 to {MAX_CELLS:,} cells")
-        if not 1 <= self.bound <= MAX_BOUND or self.rows > 64:
-            raise ValueError(f"a sketch has at most 64 rows and a cap from 1 to {MAX_BOUND}")
-        if self.dense and (self.rows, self.width) != (1, self.slots):
-            raise ValueError("a direct table has one row and one cell a slot")
+    @classmethod
+    def settle(cls, options: dict[str, Any], estimator: str | None) -> dict[str, Any]:
+        if (options["rows"] or 1) * (options["width"] or 1) > MAX_CELLS:
+            raise InputError(f"a sketch holds at most {MAX_CELLS:,} cells: lower --rows or --width")
+        if options["width"] and options["target_error"]:
+            raise InputError("give --width or --target-error, not both")
+        # The forecast is of the joint decoder, and the published median has a rule of its own.
+        suited = "two-phase" if estimator == "median" else "forecast"
+        return options | {"sizing_rule": options["sizing_rule"] or suited}
 
     @classmethod
     def wants_pilot(cls, setting: Setting) -> bool:
-        from fedfreq.protocols.sketch import planning
-
-        return planning.wants_pilot(setting)
+        return bool(cls._design(setting).wants_pilot)
 
     @classmethod
-    def next_round(cls, setting: Setting, past: Sequence[RoundSum["Sketch"]]) -> Ask[Any] | None:
-        from fedfreq.protocols.sketch import planning
+    def next_round(cls, setting: Setting, past: Sequence[RoundSum[Any]]) -> Ask[Any] | None:
+        ask: Ask[Any] | None = cls._design(setting).next_round(past)
+        return ask
 
-        return planning.next_round(setting, past)
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
+    ) -> Proposal | None:
+        from fedfreq.protocols.sketch.proposal import propose
+
+        return propose(cls._design(setting), workload, fits)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
@@ -66,124 +66,8 @@ class Sketch(Protocol):
 
         return {"bayes": bayes, "median": median}
 
-    @property
-    def slots(self) -> int:
-        return self.domain_size * (2 if self.values else 1)
+    @classmethod
+    def _design(cls, setting: Setting) -> Any:
+        from fedfreq.protocols.sketch.design import DESIGNS
 
-    @property
-    def length(self) -> int:
-        return counters.cells(self.sizes) + self.rows * self.width
-
-    def table(self, total: Ints) -> Ints:
-        """The (rows, width) table in a vector."""
-        return total[counters.cells(self.sizes) :].reshape(self.rows, self.width)
-
-    def places(self, domain: Domain, slots: Ints | None = None) -> tuple[Ints, Ints]:
-        """The (rows, slots) buckets and signs of the given slots, by default all."""
-        slots = np.arange(self.slots) if slots is None else slots
-        if self.dense:
-            return slots[None], np.ones((1, len(slots)), np.int64)
-        prints = domain.fingerprints[slots >> self.values]
-        if self.values:
-            prints = np.where(slots & 1, ~prints, prints)
-        return (
-            hashing.buckets(prints, self.bucket_salt, self.rows, self.width),
-            hashing.signs(prints, self.sign_salt, self.rows),
-        )
-
-    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
-        kept = users.capped(self.bound, rng)
-        slots = kept.item
-        if self.values:
-            assert kept.value is not None
-            slots = 2 * slots + (rng.uniform(-1, 1, len(slots)) >= kept.value)
-        if self.dense:  # a user's items are distinct, so there is nothing to clip
-            table = np.bincount(slots, minlength=self.slots)
-        else:
-            table = self._hashed(kept, slots, domain)
-        return np.concatenate((counters.encode(users, self.sizes, self.values, rng), table))
-
-    def _hashed(self, users: Users, slots: Ints, domain: Domain) -> Ints:
-        """(rows x width,) the sum of the users' tables, each clipped to [-1, 1]."""
-        size = self.rows * self.width
-        alone = self.bound == 1 or users.sizes.max(initial=0) <= 1
-        copies = np.ones(1, np.int64)
-        if alone and len(slots) > self.slots // 8:  # hash each slot once
-            counts = np.bincount(slots)
-            slots = np.flatnonzero(counts)
-            copies = counts[slots]
-        buckets, signs = self.places(domain, slots)
-        cells = buckets + np.arange(0, size, self.width)[:, None]
-        if alone:
-            return np.bincount(cells.ravel(), (signs * copies).ravel(), size).astype(np.int64)
-        # Sort to bring together a user's entries in one cell; the last bit carries the sign.
-        entries = np.sort(((users.owner * size + cells) << 1 | (signs > 0)).ravel())
-        first = np.flatnonzero(np.diff(entries >> 1, prepend=-1))
-        clipped = np.sign(np.add.reduceat(2 * (entries & 1) - 1, first))
-        return np.bincount((entries[first] >> 1) % size, clipped, size).astype(np.int64)
-
-    def noise(self) -> Floats | None:
-        if not self.table_variance:
-            return None
-        variance = np.full(self.length, float(self.table_variance))
-        variance[: counters.cells(self.sizes)] = self.sizes_variance
-        variance[counters.USERS] = self.users_variance
-        variance[[counters.OUTSIDE, counters.CLIPPED]] = self.flags_variance
-        return variance
-
-    def moves(self, adjacency: str) -> tuple[Moves, ...]:
-        """How far one user can move the sum. This is the privacy argument.
-
-        A vector is a sum over users, each of whose parts depends on that user's rows and fresh
-        coins alone. For any coins, the cap and the clip leave a user at most ``bound`` cells of
-        +1 or -1 in each row. They add 1 to the count, 0 or 1 to each flag, and 1 to at most one
-        size. Replacing a user takes one such part away and adds another: the count stays, each
-        flag still moves by at most 1, and two moves stack where signs are opposed.
-        """
-        replacing = adjacency == "replace"
-        parts = 2 if replacing else 1
-        touched = self.rows * min(self.bound, self.width, self.domain_size)
-        moves = (
-            Moves(self.table_variance, parts * touched, may_stack=replacing and not self.dense),
-            Moves(self.users_variance, 0 if replacing else 1),
-            Moves(self.flags_variance, 2 if self.values else 1),
-            Moves(self.sizes_variance, parts if self.sizes else 0),
-        )
-        return tuple(part for part in moves if part.count)
-
-    def cost(self, delta: float, adjacency: str) -> Cost:
-        """A sliver of delta pays for an unlucky graph in the secure sum."""
-        return Cost(epsilon_spent(self.moves(adjacency), delta - BREACH), delta)
-
-    def noised(
-        self, epsilon: float, delta: float, adjacency: str, sizes_share: float = 0.02
-    ) -> "Sketch":
-        """This sketch with the least noise that keeps its cost within (epsilon, delta).
-
-        The tallies take small shares of the precision (moves over variance), the table the rest.
-        """
-        if math.isinf(epsilon):
-            return self
-        users_share, flags_share = 0.03, 0.01
-        rest = 1 - users_share - flags_share * (1 + self.values) - sizes_share * self.sizes
-        touched = self.moves("add-remove")[0].count
-
-        def at(scale: float) -> "Sketch":
-            return replace(
-                self,
-                table_variance=scale * touched / rest,
-                users_variance=scale / users_share,
-                flags_variance=scale / flags_share,
-                sizes_variance=scale / sizes_share if self.sizes else 0.0,
-            )
-
-        return at(calibrate(lambda scale: at(scale).moves(adjacency), epsilon, delta - BREACH))
-
-    def facts(self) -> Mapping[str, Any]:
-        return {
-            "rows": self.rows,
-            "width": self.width,
-            "one_cell_an_item": self.dense,
-            "max_items": self.bound,
-            "noise_sigma": math.sqrt(self.table_variance),
-        }
+        return DESIGNS[setting.options.sizing_rule](cls, setting)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedfreq.options import MAX_BOUND, MAX_CELLS
-from fedfreq.protocols.sketch.counters import SIZE_TOPS
+from fedfreq.protocols.base import MAX_CELLS
+from fedfreq.protocols.bounding import candidates
 from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule, error_bound
-from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
 
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
@@ -21,13 +21,8 @@ _CLIFF = 1.7
 _CLIP_BIAS = 0.02
 _COLLISIONS = 0.25  # the variance that collisions may add, over that of the noise
 
-Build = Callable[[int, int, int], Sketch]
+Build = Callable[[int, int, int], CountSketch]
 """The noised sketch for (rows, width, cap), which is direct if that takes no more cells."""
-
-
-def bounds(domain_size: int) -> list[int]:
-    """The caps worth trying: the tops of the bins in which sizes are tallied."""
-    return sorted({min(int(top), domain_size, MAX_BOUND) for top in SIZE_TOPS})
 
 
 def clip_width(companions: float) -> int:
@@ -42,7 +37,7 @@ class Sizer:
     build: Build
     rows: int
 
-    def largest(self, bound: int) -> Sketch:
+    def largest(self, bound: int) -> CountSketch:
         """One cell an item. No domain has more slots than a sketch has room for."""
         return self.build(1, MAX_CELLS, bound)
 
@@ -50,7 +45,7 @@ class Sizer:
         """The cap with the least error: noise grows as its root, while fewer items are lost."""
         unit = self.build(self.rows, width, 1) if width else self.largest(1)
         best, least, worse = 1, math.inf, 0
-        for bound in bounds(unit.domain_size):
+        for bound in candidates(unit.domain_size):
             sketch = replace(unit, bound=bound, table_variance=bound * unit.table_variance)
             forecast = Forecast(self.workload, self.schedule, sketch)
             error = forecast.largest_error(sketch)
@@ -60,7 +55,7 @@ class Sizer:
                 break
         return best
 
-    def ample(self, bound: int) -> Sketch:
+    def ample(self, bound: int) -> CountSketch:
         """The sketch past which more cells buy little.
 
         Collisions then add a quarter to the variance of the noise, or so little that the largest
@@ -71,7 +66,7 @@ class Sizer:
         top = min(self.workload.holders(bound).max(initial=0), self.workload.users / 4)
         slack = max(top / 40**2, 2 * EXACT)
 
-        def enough(sketch: Sketch) -> bool:
+        def enough(sketch: CountSketch) -> bool:
             settled = (
                 forecast.variance(sketch) <= (1 + _COLLISIONS) * forecast.noise(sketch) + slack
             )
@@ -83,20 +78,20 @@ class Sizer:
 
     def for_target(
         self, bound: int, target: float, workloads: Sequence[Workload]
-    ) -> tuple[Sketch, float]:
+    ) -> tuple[CountSketch, float]:
         """The smallest sketch that meets the target, or else the most accurate one, and the least
         target that can be met. ``workloads`` are equally likely.
         """
         dense = self.largest(bound)
         forecasts = [Forecast(workload, self.schedule, dense) for workload in workloads]
 
-        def holds(sketch: Sketch, margin: float, limit: float) -> bool:
+        def holds(sketch: CountSketch, margin: float, limit: float) -> bool:
             narrower = replace(sketch, width=round(sketch.width / margin))
             return bool(
                 np.mean([forecast.within(narrower)(limit) for forecast in forecasts]) >= SURE
             )
 
-        def enough(sketch: Sketch) -> bool:
+        def enough(sketch: CountSketch) -> bool:
             margin = 1 if self.schedule.rounds == 1 else _ROUNDS_MARGIN
             return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
 
@@ -104,7 +99,9 @@ class Sizer:
         found = self._narrowest(bound, enough, dense.slots - 1) if reachable <= target else None
         return found or dense, reachable
 
-    def _narrowest(self, bound: int, enough: Callable[[Sketch], bool], cells: int) -> Sketch | None:
+    def _narrowest(
+        self, bound: int, enough: Callable[[CountSketch], bool], cells: int
+    ) -> CountSketch | None:
         low = max(clip_width(self.workload.companions(bound)), _FEWEST_CELLS // self.rows)
         high = cells // self.rows
         if low > high or not enough(widest := self.build(self.rows, high, bound)):

@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from pathlib import Path
 
 import click
 import typer
@@ -25,11 +26,12 @@ for command in (
     node.check,
     node.ledger,
 ):
-    app.command()(command)
+    app.command(cls=getattr(command, "cls", None))(command)
 
 
 def main() -> None:
     """Exit 2 for bad input, 1 for a run that failed and 130 when interrupted, with one line."""
+    sys.path.append(str(Path.cwd()))  # for a protocol or an estimator in a file here
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an item in any script, on any terminal
         sys.stdout.reconfigure(errors="backslashreplace")

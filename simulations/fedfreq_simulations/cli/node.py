@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from fedfreq.errors import InputError
-from fedfreq.options import Options
 from fedfreq_simulations.cli.shared import with_options
 
 
@@ -16,6 +15,7 @@ def check(file: Annotated[Path, typer.Argument(help="A node's table.")], **optio
     from fedfreq.data.check import describe
     from fedfreq.data.domains import read_domain
     from fedfreq.data.tables import Columns
+    from fedfreq.options import Options
 
     given = Options.of(options)
     domain = read_domain(given.domain, given.value_range) if given.domain else None

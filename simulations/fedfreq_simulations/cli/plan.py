@@ -8,7 +8,7 @@ from fedfreq_simulations.cli.shared import with_options
 from fedfreq_simulations.planner.options import READING, SETTINGS
 
 
-@with_options(*READING, *SETTINGS)
+@with_options(*READING, *SETTINGS, own=True)
 def plan(
     sample: Annotated[
         str | None, typer.Argument(help="Data like yours: a file, or a built-in name.")
@@ -26,7 +26,7 @@ def plan(
     max_upload: Annotated[int | None, typer.Option(help="Most bytes that a node may send.")] = None,
     **options: Any,
 ) -> None:
-    """Recommend a protocol, rounds and a sketch, with their error and bytes. No node is asked."""
+    """Recommend a protocol, rounds and sizes, with their error and bytes. No node is asked."""
     from fedfreq_simulations.planner import recommending
 
     distribution: dict[str, Any] = {

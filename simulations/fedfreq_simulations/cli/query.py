@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fedfreq.options import Options
 from fedfreq_simulations.cli.shared import progress_bar, with_options
 
 
-@with_options()
+@with_options(own=True)
 def run(
     data: Annotated[
         str,
@@ -19,7 +18,9 @@ def run(
     **options: Any,
 ) -> None:
     """Estimate each item's frequency and mean value, on simulated Flower nodes."""
-    Options.of(options)  # a mistyped number should not wait for the imports
+    from fedfreq.options import Options
+
+    Options.of(options)  # a mistyped number should not wait for the other imports
     from fedfreq_simulations import running
 
     with progress_bar() as progress:

@@ -4,44 +4,59 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Any, TypeVar
 
-import typer
+import click
+from typer.core import TyperCommand, TyperOption
 
-from fedfreq.options import Options, flag
+from fedfreq.option import flag
 
 F = TypeVar("F", bound=Callable[..., Any])
+_METAVARS = {int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "LOW HIGH"}
 
 
-def with_options(*names: str) -> Callable[[F], F]:
-    """Give a command's ``**options`` the named options, or all of them."""
+def with_options(*names: str, own: bool = False) -> Callable[[F], F]:
+    """Give a command's ``**options`` the named options or all, and with ``own`` the protocols'.
 
-    def decorate(command: F) -> F:
-        own = inspect.signature(command).parameters.values()
-        parameters = [p for p in own if p.kind is not p.VAR_KEYWORD]
-        for option in fields(Options):
-            if names and option.name not in names:
-                continue
-            rules = option.metadata
-            described = typer.Option(
-                option.default,
-                flag(option.name),
-                help=rules["help"] + (f" ({', '.join(rules['choices'])})" * bool(rules["choices"])),
-                rich_help_panel=rules["group"],
-                show_default=option.default not in (None, False),
-            )
-            kind = tuple[float, float] if rules["kind"] is tuple else rules["kind"]
-            parameters.append(
-                inspect.Parameter(
-                    option.name, inspect.Parameter.KEYWORD_ONLY, default=described, annotation=kind
-                )
-            )
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in parameters}
+    They are looked up when the command is chosen, since that imports the protocols.
+    """
+
+    class Command(TyperCommand):
+        def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+            self.params += _parameters(names, own)
+            return super().make_context(*args, **kwargs)
+
+    def decorate(command: Any) -> Any:
+        fixed = inspect.signature(command).parameters.values()
+        command.__signature__ = inspect.Signature([p for p in fixed if p.kind is not p.VAR_KEYWORD])
+        command.cls = Command
         return command
 
     return decorate
+
+
+def _parameters(names: tuple[str, ...], own: bool) -> Iterator[TyperOption]:
+    from fedfreq.options import COMMON, built_in_options
+
+    for name, option in built_in_options().items():
+        if (name in names or not names) if name in COMMON else own:
+            yield TyperOption(
+                param_decls=[name, flag(name)],
+                is_flag=option.kind is bool or None,
+                nargs=2 if option.kind is tuple else 1,
+                metavar="|".join(option.choices) or _METAVARS.get(option.kind),
+                help=option.help,
+                show_default=str(option.default) if option.default else False,
+                rich_help_panel=option.group,
+            )
+    if own:
+        text = "An option of a protocol from outside fedfreq."
+        shown: dict[str, Any] = {
+            "metavar": "NAME=VALUE",
+            "help": text,
+            "rich_help_panel": "Protocol",
+        }
+        yield TyperOption(param_decls=["--set"], multiple=True, **shown)
 
 
 @contextmanager

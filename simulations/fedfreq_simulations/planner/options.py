@@ -2,6 +2,6 @@
 
 READING = ("user", "item", "value", "count", "delimiter", "value_range", "domain", "keys")
 SETTINGS = (
-    *("users", "nodes", "node_users", "rounds", "cohort_size", "max_items", "target_error"),
+    *("users", "nodes", "node_users", "rounds", "cohort_size", "protocol", "estimator"),
     *("epsilon", "delta", "adjacency", "colluders", "max_dropout"),
 )

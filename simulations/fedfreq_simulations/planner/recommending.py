@@ -1,8 +1,9 @@
-"""What to run, before any data is collected: protocol, rounds and sketch, with error and bytes."""
+"""What to run, before any data is collected: protocol, rounds and sizes, with error and bytes."""
 
 import math
 import shlex
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
@@ -11,16 +12,16 @@ import numpy as np
 from fedfreq.data import builtin
 from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.errors import InputError
-from fedfreq.options import MAX_BOUND, MAX_NODES, MAX_ROUNDS, Options, flag
+from fedfreq.option import Option, flag
+from fedfreq.options import COMMON, MAX_NODES, Options, built_in_options, distributed, normalised
+from fedfreq.privacy.guarantee import TRUSTED
+from fedfreq.protocols.bounding import MAX_BOUND
+from fedfreq.protocols.registry import BUILT_IN
 from fedfreq_simulations.planner import workloads
-from fedfreq_simulations.planner.choices import Choice, Problem, best_local, best_sketch
+from fedfreq_simulations.planner.choices import Choice, Problem
 from fedfreq_simulations.planner.options import READING, SETTINGS
 
-_TRUST = {
-    "distributed": "The server follows the protocol, and few nodes side with it (--colluders).",
-    "central": "The server sees sums without noise, and is trusted with them.",
-    "local": "Nobody beyond the user's own node: each report is private by itself.",
-}
+_HEADER = ("", "protocol", "trust", "rounds", "shape", "bound")
 
 
 @dataclass(frozen=True)
@@ -42,23 +43,13 @@ class Plan:
     def command(self, choice: Choice | None = None) -> str:
         words = ["fedfreq", "run", self.data, "--out", "DIR"]
         for name, value in (choice or self.best).options.items():
-            words += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+            values = [*map(str, value if isinstance(value, tuple) else [value])]
+            outside = ["--set", f"{flag(name)[2:]}={' '.join(values)}"]
+            words += [flag(name), *values] if name in built_in_options() else outside
         return shlex.join(words)
 
     def __str__(self) -> str:
-        rows = [
-            (
-                "",
-                "protocol",
-                "trust",
-                "rounds",
-                "shape",
-                "cap",
-                "largest error",
-                "in 9 of 10",
-                "upload",
-            )
-        ]
+        rows = [(*_HEADER, "largest error", "in 9 of 10", "upload")]
         for number, each in enumerate(self.choices, 1):
             rounds, bound = each.options["rounds"], each.options.get("max_items", "none")
             cohorts = f"{rounds:,} of {math.ceil(self.nodes / rounds):,} nodes"
@@ -77,7 +68,7 @@ class Plan:
             [f"Recommended: 1. {self.command()}", *self.notes],
             ["Others:"] * (len(self.choices) > 1)
             + [f"  {n}. {self.command(each)}" for n, each in enumerate(self.choices[1:], 2)],
-            ["Who must be trusted:", *(f"  {trust}: {_TRUST[trust]}" for trust in trusts)],
+            ["Who must be trusted:", *(f"  {trust}: {TRUSTED[trust]}" for trust in trusts)],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -97,18 +88,22 @@ def plan(
     """Plan for users like those in ``sample`` (what `run` takes), or else for Zipf's law.
 
     ``options`` are those of a run. `cohort_size` and ``max_upload`` (bytes a node) are limits.
-    Without `nodes` or `node_users`, each user is a node.
+    Without `protocol`, fedfreq's own are compared. Without `nodes` or `node_users`, each user is
+    a node.
     """
-    given = Options.of(options)
-    changed = {k: v for k, v in vars(given).items() if v != getattr(Options(), k)}
+    settings = {name: value for name, value in normalised(options).items() if value is not None}
     allowed = {*SETTINGS, *(("value_range",) if sample is None else READING)}
-    if extra := sorted(changed.keys() - allowed):
-        reason = "needs a sample" if extra[0] in READING else "is not an input of a plan"
-        raise InputError(f"{flag(extra[0])} {reason}")
-    _check("max_upload", max_upload, 1, 10**12)
-    _check("domain_size", domain_size, 1, MAX_ITEMS)
-    _check("zipf", zipf, 0, 10)
-    _check("items_per_user", items_per_user, 1, min(domain_size or MAX_BOUND, MAX_BOUND))
+    for name in sorted(settings.keys() & COMMON.keys() - allowed):
+        reason = "needs a sample" if name in READING else "is not an input of a plan"
+        raise InputError(f"{flag(name)} {reason}")
+    names = [settings["protocol"]] if "protocol" in settings else list(BUILT_IN)
+    candidates = [*map(Options.of, distributed([settings | {"protocol": n} for n in names]))]
+    given = candidates[0]
+    max_upload = Option(int, low=1, high=10**12).checked("max_upload", max_upload)
+    domain_size = Option(int, low=1, high=MAX_ITEMS).checked("domain_size", domain_size)
+    zipf = Option(float, low=0, high=10).checked("zipf", zipf)
+    most = min(domain_size or MAX_BOUND, MAX_BOUND)
+    items_per_user = Option(float, low=1, high=most).checked("items_per_user", items_per_user)
 
     if sample is None:
         if not (given.users and domain_size):
@@ -122,82 +117,60 @@ def plan(
         dataset = workloads.sample(sample, given)
         if (size := int(domain_size or len(dataset.domain))) < len(dataset.domain):
             raise InputError(f"--domain-size is under the sample's {len(dataset.domain):,} items")
-        name = sample if isinstance(sample, str) else None
-        users = given.users or (builtin.NAME_USERS if name == "names" else dataset.users.total)
+        named = sample if isinstance(sample, str) else None
+        users = given.users or (builtin.NAME_USERS if named == "names" else dataset.users.total)
         workload, single_item = workloads.like(dataset, users), dataset.single_item
         values = dataset.domain.has_values
-        drawn = users <= dataset.users.total or name in builtin.SYNTHETIC
+        drawn = users <= dataset.users.total or named in builtin.SYNTHETIC
 
     # Sizing asks a domain only for its length, and whether it has values.
     domain = Domain(("",) * size, np.broadcast_to([-1.0, 1.0], (size, 2)) if values else None)
-    problem = Problem(
-        workload, domain, single_item, _with_nodes(given, users), max_upload or math.inf
-    )
-    if not problem.fewest_rounds <= min(problem.nodes, MAX_ROUNDS):
-        raise InputError(
-            f"{problem.fewest_rounds:,} rounds are more than the nodes, or than {MAX_ROUNDS:,}: "
-            "lower --rounds or raise --cohort-size"
-        )
-    if problem.fewest_rounds * (given.cohort_size or problem.nodes) < problem.nodes:
-        raise InputError(f"{given.rounds} rounds of {given.cohort_size} cannot ask every node")
-    settled = {"target_error", "cohort_size", "max_items", *([] if drawn else ["users"])}
-    common = {name: value for name, value in changed.items() if name not in settled}
-    common |= {"nodes": problem.nodes, "node_users": problem.options.node_users}
-    choices = [replace(each, options=_tidy(common | each.options)) for each in _ranked(problem)]
+    problem = Problem(workload, domain, single_item, max_upload or math.inf)
+    fleet: dict[str, Any] = _fleet(given, users) | {"users": given.users if drawn else None}
+    choices = _ranked([*_choices(problem, [each.changed(**fleet) for each in candidates])])
+    if not choices:
+        raise InputError("no protocol fits so few nodes or bytes: raise --max-upload or --nodes")
     top = float(workload.holders().max(initial=0)) / users
     data = str(sample) if drawn and isinstance(sample, str | PathLike) else "DATA"
-    return Plan(
-        tuple(choices), users, problem.nodes, size, top, data, _notes(problem, choices[0], top)
-    )
+    target = given.own.get("target_error")
+    notes = {
+        "The error is about as large as the top frequency, so little will be learned: "
+        "get more users, or raise --epsilon.": choices[0].max_error > top / 2,
+        f"This may miss --target-error {target}.": choices[0].sure_error > (target or 1),
+        "No secure sum fits: it needs 3 nodes a round, and room for its keys.": (
+            not given.local and all(each.trust == "local" for each in choices)
+        ),
+    }
+    said = tuple(note for note, applies in notes.items() if applies)
+    return Plan(tuple(choices), users, fleet["nodes"], size, top, data, said)
 
 
-def _ranked(problem: Problem) -> list[Choice]:
+def _choices(problem: Problem, candidates: list[Options]) -> Iterator[Choice | None]:
+    """Local reports need no masks. Other protocols may have either kind of noise."""
+    for each in candidates:
+        forms = [{"aggregation": "plain"}] if each.local else [{}, {"noise": "central"}]
+        for form in forms[: 2 if math.isfinite(each.epsilon) else 1]:
+            try:
+                yield problem.forecast(each.changed(**form))
+            except NotImplementedError:
+                if len(candidates) == 1:
+                    yield problem.simulate(each.changed(**form))
+
+
+def _ranked(choices: list[Choice | None]) -> list[Choice]:
     """Central noise is never recommended while a choice that needs less trust exists."""
-    if math.isfinite(problem.options.epsilon):
-        found = [
-            *filter(None, (best_sketch(problem, "distributed"), best_sketch(problem, "central")))
-        ]
-        found += best_local(problem)
-    else:  # a local protocol would send the users' pairs in the clear
-        found = [*filter(None, [best_sketch(problem, "distributed")])] or [*best_local(problem)]
-    found.sort(key=lambda each: each.max_error)
-    if not found:
-        raise InputError(
-            f"no protocol fits in {problem.max_upload:,} bytes a node: raise --max-upload"
-        )
-    best = min(found, key=lambda each: each.options.get("noise") == "central")
-    return [best, *(each for each in found if each is not best)]
+    found = sorted(filter(None, choices), key=lambda each: each.max_error)
+    if any(each.options.get("epsilon") == "inf" for each in found):
+        # A plain report would show the users' pairs in the clear.
+        found = [each for each in found if "aggregation" not in each.options] or found
+    best = min(found, key=lambda each: "noise" in each.options, default=None)
+    return sorted(found, key=lambda each: each is not best)
 
 
-def _with_nodes(given: Options, users: int) -> Options:
+def _fleet(given: Options, users: int) -> dict[str, Any]:
     nodes = given.nodes or math.ceil(users / (given.node_users or 1))
     if nodes > MAX_NODES:
         raise InputError(f"a query has at most {MAX_NODES:,} nodes: give --nodes or --node-users")
     if nodes * (given.node_users or users) < users:
         raise InputError(f"{nodes:,} nodes of {given.node_users:,} cannot hold {users:,} users")
-    return replace(given, nodes=nodes, node_users=given.node_users or math.ceil(users / nodes))
-
-
-def _notes(problem: Problem, best: Choice, top: float) -> tuple[str, ...]:
-    target = problem.options.target_error
-    notes = {
-        "The error is about as large as the top frequency, so little will be learned: "
-        "get more users, or raise --epsilon.": best.max_error > top / 2,
-        f"This may miss --target-error {target}.": best.sure_error > (target or 1),
-        "The sketch is left out: a secure sum needs 3 nodes a round.": (
-            problem.nodes < 3 * problem.fewest_rounds
-        ),
-    }
-    return tuple(note for note, applies in notes.items() if applies)
-
-
-def _tidy(options: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what a run assumes anyway."""
-    return {name: value for name, value in options.items() if value != getattr(Options(), name)}
-
-
-def _check(name: str, value: float | None, low: float, high: float) -> None:
-    if value is not None and not (
-        isinstance(value, int | float | np.number) and low <= value <= high
-    ):
-        raise InputError(f"{flag(name)} must be a number from {low} to {high:,}, not {value!r}")
+    return {"nodes": nodes, "node_users": given.node_users or math.ceil(users / nodes)}

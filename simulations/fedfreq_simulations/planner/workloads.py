@@ -1,4 +1,4 @@
-"""The crowds that a plan is made for: an assumed law, or a sample of the data."""
+"""The crowds that a plan is made for: an assumed distribution, or a sample of the data."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,11 +7,17 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.data import builtin
+from fedfreq.data.cleaning import to_users
+from fedfreq.data.tables import Table
+from fedfreq.domain import Domain
+from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.protocols.workload import Workload
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
 from fedfreq.simulation.evaluation import Truth
+
+_MOST_PAIRS = 10_000_000
 
 
 def assumed(users: int, domain_size: int, zipf: float, items_per_user: float) -> Workload:
@@ -40,6 +46,24 @@ def like(dataset: Dataset, users: int) -> Workload:
     knots = np.append(0, 1 / size[::-1])
     share = np.interp(frequency, np.minimum(np.outer(knots, size), 1) @ part, knots)
     return Workload.of(users, share, np.ones(len(share)), size, part)
+
+
+def drawn(workload: Workload, domain: Domain, single_item: bool) -> Dataset:
+    """Users like the workload's, with values at the middle of their range."""
+    users, rng = round(workload.users), np.random.default_rng(0)
+    if workload.pairs() > _MOST_PAIRS:
+        raise InputError(
+            f"a protocol without a forecast is planned for {_MOST_PAIRS:,} pairs at most"
+        )
+    share = np.repeat(workload.share, workload.items.astype(int))[: len(domain)]
+    sizes = rng.choice(
+        np.rint(workload.size).astype(int), users, p=workload.part / workload.part.sum()
+    )
+    user = np.repeat(np.arange(users), sizes)
+    item = rng.choice(len(share), len(user), p=share / share.sum())
+    domain = Domain(tuple(map(str, range(len(domain)))), domain.ranges)
+    table = Table(domain.items, np.arange(users, dtype=np.uint64), user, item, np.zeros(len(item)))
+    return Dataset(domain, to_users(table, domain)[0], single_item=single_item)
 
 
 def _binned(size: Ints, part: Floats) -> tuple[Floats, Floats]:

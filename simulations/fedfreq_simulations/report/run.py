@@ -11,19 +11,13 @@ from fedfreq_simulations.report import page
 from fedfreq_simulations.report.estimates import estimates_figure
 
 LISTED = 50
-TRUSTED = {
-    "local": "Only each user's own node, which randomised their report before sending it.",
-    "distributed": "The server, to follow the protocol and to list real nodes; and the nodes, "
-    "apart from a stated number who may side with the server, to add their share of the noise.",
-    "central": "The server, fully: it saw sums or vectors without the noise.",
-}
 
 
 def run_page(folder: Path) -> str:
     table, info = read_result(folder)
     try:
-        above, account = text.warnings(info), _account(info)
-    except (KeyError, TypeError, IndexError) as error:
+        above, account = text.warnings(info), text.account(info)
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the run.json in {folder} is damaged: {error!r}") from error
     top = table.slice(0, LISTED).to_pylist()
     listed = text.cells(top)
@@ -39,36 +33,13 @@ def run_page(folder: Path) -> str:
             *page.warnings(above),
             page.image(estimates_figure(table, folder), "The estimates of the most frequent items"),
             page.tag("h2", "What was released"),
-            page.terms(account),
+            page.terms(account.items()),
             page.tag("h2", f"The {len(top)} most frequent items"),
             page.table(listed),
             page.folded("Rounds", page.table(_rounds(info))),
             page.folded("Settings", page.table([["setting", "value"], *settings])),
         ],
     )
-
-
-def _account(info: Mapping[str, Any]) -> list[tuple[str, str]]:
-    rounds = [details for details in info["round_details"] if not details["failure"]]
-    masked = info["settings"]["aggregation"] == "secure"
-    seen = "only the sum of each round's vectors" if masked else "each node's vector"
-    released = (
-        f"The server saw {seen} ({rounds[-1]['cells']:,} numbers), and which nodes took part. "
-        "Every estimate comes from those sums, so reading them again spends nothing."
-    )
-    trusted = TRUSTED[info["trust"]]
-    if info["epsilon"] is None:
-        trusted = "Everyone who sees the sums or these estimates, since no noise was added."
-    elif info["trust"] == "distributed":
-        cohort = min((details["cohort"] for details in rounds), key=lambda c: c["colluders"])
-        trusted += f" That number was {cohort['colluders']:,} in a round of {cohort['size']:,}."
-    privacy, *rest = [_term(line) for line in text.account(info)]
-    return [("Released", released), privacy, ("Trusted", trusted), *rest]
-
-
-def _term(line: str) -> tuple[str, str]:
-    term, _, said = line.partition(":")
-    return term, said.strip()
 
 
 def _rounds(info: Mapping[str, Any]) -> list[list[str]]:

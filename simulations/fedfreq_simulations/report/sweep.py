@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from fedfreq.privacy.guarantee import HIDDEN, TRUSTED
 from fedfreq_simulations.report import page
 from fedfreq_simulations.report.curves import MAX_LINES, MAX_PANELS, curves_figure
 from fedfreq_simulations.report.lines import default_plots, panels
-from fedfreq_simulations.report.run import TRUSTED
 from fedfreq_simulations.studies.columns import SETTINGS, words
 from fedfreq_simulations.studies.points import shown
 from fedfreq_simulations.studies.store import RESULTS, Sweep
@@ -21,8 +21,10 @@ def sweep_page(folder: Path) -> str:
     plots = [Plot(**figure) for figure in about["figures"]] or list(default_plots(sweep))
     fixed = [
         [words(name), shown(values[0])]
-        for name in SETTINGS
-        if len(values := sweep.table[name].unique().to_pylist()) == 1 and values[0] is not None
+        for name in sweep.table.column_names
+        if name in SETTINGS
+        and len(values := sweep.table[name].unique().to_pylist()) == 1
+        and values[0] is not None
     ]
     listed = f"Means over the repeats. {RESULTS} has every trial and every measure."
     if len(summary) > _LISTED + 1:
@@ -88,10 +90,10 @@ def _account(sweep: Sweep) -> list[tuple[str, str]]:
     for row in noised:
         guarantees.setdefault((row["protocol"], row["trust"], row["adjacency"]), []).append(row)
     for (protocol, trust, adjacency), among in guarantees.items():
-        hidden = "replacing" if adjacency == "replace" else "adding or removing"
         said = (
             f"Promised epsilon {span('epsilon', among)}; spent {span('epsilon_spent', among)} with "
-            f"delta {span('delta_spent', among)}, for {hidden} one user. Trusted: {TRUSTED[trust]}"
+            f"delta {span('delta_spent', among)}, for {HIDDEN[adjacency]}. "
+            f"Trusted: {TRUSTED[trust]}"
         )
         entries.append((f"{protocol}, {trust} noise", said))
     if len(noised) < len(rows):

@@ -1,17 +1,17 @@
 """The columns of a sweep's table: the settings of a trial, and what it measured."""
 
-from dataclasses import fields
+from fedfreq.options import built_in_options
 
-from fedfreq.options import Options
-
+KNOWN = built_in_options()
 # These belong to the sweep as a whole, or mean nothing in it.
 NOT_SETTINGS = ("engine", "workers", "ray_address", "resume", "seed", "timeout", "table")
 OPTIONS: dict[str, type] = {
-    option.name: str if option.metadata["kind"] is tuple else option.metadata["kind"]
-    for option in fields(Options)
-    if option.name not in NOT_SETTINGS
+    name: str if option.kind is tuple else option.kind
+    for name, option in KNOWN.items()
+    if name not in NOT_SETTINGS
 }
-SETTINGS = {"data": str, **OPTIONS, "masks": bool, "sizing": str, "threshold": float}
+EXTRAS: dict[str, type] = {"data": str, "masks": bool, "sizing": str, "threshold": float}
+SETTINGS = {"data": str} | OPTIONS | EXTRAS
 
 # A trial may work these out itself. The column has what it used, and asked_NAME what it was given.
 RESOLVED = (

@@ -6,20 +6,38 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedfreq.errors import InputError
-from fedfreq.options import Options
-from fedfreq.protocols.registry import estimator_named, protocol_named
-from fedfreq_simulations.studies.columns import COLUMNS, NOT_SETTINGS, OPTIONS, SETTINGS
+from fedfreq.options import Options, distributed, normalised
+from fedfreq.protocols.registry import estimator_named
+from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, KNOWN, NOT_SETTINGS, OPTIONS
 
 SIZINGS = ("worst-case", "instance")
 DEFAULT_THRESHOLD = 0.001
+_ADDED_OPTIONS = ("sizing_rule",)
+_FIRST_DEFAULTS = {"estimator": "bayes", "adjacency": "add-remove"}
 
 
 @dataclass(frozen=True)
 class Point:
-    """``labels`` is its place on each axis. ``settings`` has every entry of SETTINGS."""
+    """``labels`` is its place on each axis. ``settings`` has EXTRAS and the options that apply.
+
+    ``given`` has the options as the study gave them, applying or not.
+    """
 
     labels: dict[str, Any]
     settings: dict[str, Any]
+    given: dict[str, Any]
+
+    def identity(self) -> dict[str, Any]:
+        """The settings in the form that a sweep's digest has, which no release may change."""
+        known = {name: KNOWN[name].checked(name, self.given.get(name)) for name in OPTIONS}
+        known = {k: v for k, v in known.items() if v is not None or k not in _ADDED_OPTIONS}
+        fixed = {name: known[name] or usual for name, usual in _FIRST_DEFAULTS.items()}
+        return (
+            {k: v for k, v in self.given.items() if k not in OPTIONS}
+            | known
+            | fixed
+            | {k: self.settings[k] for k in (*EXTRAS, "value_range")}
+        )
 
 
 def count(table: Mapping[str, Any]) -> int:
@@ -33,16 +51,18 @@ def count(table: Mapping[str, Any]) -> int:
 
 def points(table: Mapping[str, Any]) -> Iterator[Point]:
     seen = set()
-    for labels, given in _expand(list(table.items()), {}, {}):
+    spanned = list(_expand(list(table.items()), {}, {}))
+    given = [normalised({k: v for k, v in each.items() if k not in EXTRAS}) for _, each in spanned]
+    for (labels, whole), each, options in zip(spanned, given, distributed(given), strict=True):
         try:
-            settings = _checked(given)
+            settings = _checked(options, {name: whole.get(name) for name in EXTRAS})
         except InputError as error:
             raise InputError(f"at {describe(labels)}: {error}" if labels else str(error)) from None
         labels = {name: _label(settings.get(name, at)) for name, at in labels.items()}
         if repr(labels) in seen:
             raise InputError(f"the study has {describe(labels)} twice")
         seen.add(repr(labels))
-        yield Point(labels, settings)
+        yield Point(labels, settings, each)
 
 
 def describe(labels: Mapping[str, Any]) -> str:
@@ -107,25 +127,30 @@ def _expand(
         yield from _expand(inner + rest, labels | {name: place}, given)
 
 
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
+def _checked(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & NOT_SETTINGS:
         raise InputError(f"{name.replace('_', '-')} is no setting of a trial")
-    own: dict[str, Any] = {name: given.get(name) for name in SETTINGS.keys() - OPTIONS.keys()}
-    options = Options.of({name: value for name, value in given.items() if name not in own})
-    estimator_named(protocol_named(options.protocol), options.estimator)
+    options = Options.of(given)
+    protocol, target = options.protocol_class, options.own.get("target_error")
+    estimator_named(protocol, options.estimator)
     if not own["data"] or not isinstance(own["data"], str):
         raise InputError("data must name a file, a built-in set or one of the study's inputs")
     if not isinstance(own["masks"], bool | None):
         raise InputError(f"masks must be true or false, not {own['masks']!r}")
-    if own["sizing"] and not (own["sizing"] in SIZINGS and options.target_error):
+    if own["sizing"] and not (own["sizing"] in SIZINGS and (target or "width" not in options.own)):
         raise InputError(f"sizing must be {' or '.join(SIZINGS)}, and needs a target-error")
     if own["threshold"] is None:
-        own["threshold"] = options.target_error or DEFAULT_THRESHOLD
+        own["threshold"] = target or DEFAULT_THRESHOLD
     if type(own["threshold"]) not in (int, float) or not 0 <= own["threshold"] <= 1:
         raise InputError(f"threshold must be a number from 0 to 1, not {own['threshold']!r}")
-    settings = {name: own[name] if name in own else getattr(options, name) for name in SETTINGS}
-    ends = options.value_range and " ".join(map(repr, options.value_range))
-    return settings | {"value_range": ends, "masks": bool(own["masks"])}
+    settings = {k: v for k, v in options.as_json().items() if k not in NOT_SETTINGS} | own
+    return settings | {
+        "epsilon": options.epsilon,
+        "estimator": options.estimator or protocol.default_estimator(),
+        "value_range": options.value_range and " ".join(map(repr, options.value_range)),
+        "masks": bool(own["masks"]),
+        "sizing": own["sizing"] if target else None,
+    }
 
 
 def _label(value: Any) -> Any:

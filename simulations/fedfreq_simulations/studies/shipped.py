@@ -13,7 +13,7 @@ from fedfreq_simulations.studies import sources
 from fedfreq_simulations.studies.store import Sweep
 from fedfreq_simulations.studies.study import Study
 from fedfreq_simulations.studies.sweeping import prepared
-from fedfreq_strategies.strategy import Progress
+from fedfreq_strategies.collection import Progress
 
 FILES = Path(__file__).with_name("files")
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MANIFEST = "study.json"
 RESULTS = "results.parquet"
 FORMAT = 1
-_TYPES = {int: "int64", float: "float64", bool: "bool", str: "string"}
+_TYPES: dict[type, str] = {int: "int64", float: "float64", bool: "bool", str: "string"}
 _SCORES = ("max_error", "mse_frequency", "mse_mean", "upload_bytes_per_node")
 _PRINTED = 30
 
@@ -145,8 +145,11 @@ def saved_rows(folder: Path, number: int) -> list[dict[str, Any]]:
 
 def write_results(folder: Path, trials: int) -> None:
     rows = [row for number in range(trials) for row in saved_rows(folder, number)]
-    named_axes = {name: str for row in rows for name in row if name not in COLUMNS}
-    kinds = {name: COLUMNS[name] for name in ("trial", "point")} | named_axes | COLUMNS
-    schema = pyarrow.schema([(name, _TYPES[kind]) for name, kind in kinds.items()])
+    # Named axes, and the options and facts of a user's protocol, bring their own types.
+    names = dict.fromkeys(["trial", "point", *(k for row in rows for k in row if k not in COLUMNS)])
+    columns = {
+        name: pyarrow.array([row.get(name) for row in rows], _TYPES.get(COLUMNS.get(name, object)))
+        for name in names | COLUMNS
+    }
     with replacing(folder / RESULTS) as draft:
-        parquet.write_table(pyarrow.Table.from_pylist(rows, schema), draft)
+        parquet.write_table(pyarrow.table(columns), draft)

@@ -1,6 +1,7 @@
 """A study file, read strictly."""
 
 import os
+import sys
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -67,6 +68,8 @@ class Study:
         if isinstance(source, Mapping):
             return cls._of(source, quick, "Sweep", Path.cwd())
         path = Path(source).expanduser()
+        if (home := str(path.absolute().parent)) not in sys.path:
+            sys.path.append(home)  # for a protocol or an estimator beside the study
         try:
             content = tomllib.loads(path.read_text("utf-8-sig"))
             return cls._of(content, quick, path.stem, path.absolute().parent)

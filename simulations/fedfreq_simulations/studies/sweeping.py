@@ -20,7 +20,7 @@ from fedfreq_simulations.studies import engines, sources, store
 from fedfreq_simulations.studies.store import Sweep
 from fedfreq_simulations.studies.study import Study
 from fedfreq_simulations.studies.trial import trials
-from fedfreq_strategies.strategy import Progress
+from fedfreq_strategies.collection import Progress
 
 
 def sweep(
@@ -102,7 +102,7 @@ def prepared(
         files = sources.digests(paths)
         # Titles and figures are left out, so that they can change without another run.
         identity = [study.seed, study.repeats, study.keep_estimates, files]
-        identity += [[point.labels, point.settings] for point in study.points]
+        identity += [[point.labels, point.identity()] for point in study.points]
         manifest = {
             "format": store.FORMAT,
             "digest": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest(),

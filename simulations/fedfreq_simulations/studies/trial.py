@@ -14,11 +14,10 @@ from fedfreq.protocols.base import PILOT
 from fedfreq.results.result import Result, versions
 from fedfreq.simulation.evaluation import Truth, error_profile
 from fedfreq.simulation.model import Simulation
-from fedfreq.summation import traffic
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
-from fedfreq_simulations.studies.columns import COLUMNS, OPTIONS, RESOLVED
+from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, RESOLVED
 from fedfreq_simulations.studies.points import Point
 from fedfreq_simulations.studies.study import Study
 from fedfreq_strategies import simulated
@@ -72,7 +71,7 @@ class Trial:
                 began = time.process_time()
                 result = shortcut.read(simulation, query, point.settings["estimator"])
                 row["decode_cpu_seconds"] = time.process_time() - began
-                row |= _scores(result, point.settings["threshold"])
+                row |= _scores(result, query, point.settings["threshold"])
                 if self.keep_estimates:
                     outcome.estimates.append(self._estimates(result, number))
             except Exception as error:
@@ -89,7 +88,7 @@ class Trial:
         if not self.settings["sizing"]:
             return simulation
         width = _oracle_width(simulation, self.settings["sizing"], self.settings["target_error"])
-        return replace(simulation, given=replace(simulation.given, width=width, target_error=None))
+        return replace(simulation, given=simulation.given.changed(width=width, target_error=None))
 
     def _row(self, number: int) -> Row:
         point = self.points[number]
@@ -98,7 +97,11 @@ class Trial:
             "point": number,
             "repeat": self.repeat,
             "seed": self.seed,
-            **{axis: at for axis, at in point.labels.items() if axis not in COLUMNS},
+            **{
+                k: at
+                for k, at in point.labels.items()
+                if k not in COLUMNS.keys() | point.given.keys()
+            },
             **{f"asked_{k}" if k in RESOLVED else k: v for k, v in point.settings.items()},
             "sized_for": self.settings["estimator"],
             "versions": ", ".join(f"{name} {at}" for name, at in versions().items()),
@@ -128,7 +131,7 @@ def located(settings: Mapping[str, Any], paths: Mapping[str, Path]) -> tuple[str
     found = {**settings} | {
         n: str(paths[settings[n]]) for n in FILE_SETTINGS if settings[n] in paths
     }
-    return found["data"], Options.of({name: found[name] for name in OPTIONS})
+    return found["data"], Options.of({k: v for k, v in found.items() if k not in EXTRAS})
 
 
 def _oracle_width(simulation: Simulation, sizing: str, target_error: float) -> int:
@@ -152,7 +155,7 @@ def _costs(simulation: Simulation, query: Query) -> Row:
     largest = max(config or [query.rounds[0].config], key=lambda one: one.cohort.size)
     exchanges = mask_bytes = 0
     for past in query.rounds:
-        each = traffic(past.config.cohort, past.config.layout, past.config.secure)
+        each = past.config.aggregator.traffic(past.config.cohort, past.config.layout)
         exchanges += each.key_exchanges * len(past.counted)
         mask_bytes += each.mask_bytes * len(past.counted)
     nodes = max(len(nodes_in(query.rounds)), 1)
@@ -162,7 +165,7 @@ def _costs(simulation: Simulation, query: Query) -> Row:
         "node_users": simulation.options.node_users,
         "rounds": query.setting.cohorts,
         "cohort_size": largest.cohort.size,
-        "neighbours": largest.cohort.neighbours if largest.secure else None,
+        "neighbours": largest.cohort.neighbours or None,
         "cells": largest.layout.length,
         "bits": largest.layout.bits,
         "rounds_failed": sum(bool(past.failure) for past in query.rounds),
@@ -171,17 +174,13 @@ def _costs(simulation: Simulation, query: Query) -> Row:
     }
 
 
-_FACTS = (
-    *("status", "trust", "adjacency", "pilot", "rows", "width", "one_cell_an_item", "max_items"),
-    *("variant", "passes", "noise_sigma", "upload_bytes_per_node", "download_bytes_per_node"),
-)
-
-
-def _scores(result: Result, threshold: float) -> Row:
+def _scores(result: Result, query: Query, threshold: float) -> Row:
     info, truth = result.info, result.truth
     assert truth is not None
+    facts = query.rounds[-1].config.protocol.facts()
     scores = {
-        **{name: info.get(name) for name in _FACTS},
+        **{name: info.get(name) for name in ("status", "trust", "adjacency", "pilot", *facts)},
+        **{name: info[name] for name in info if name.endswith("_bytes_per_node")},
         "epsilon_spent": info["epsilon"],
         "delta_spent": info["delta"],
         "users_counted": truth.users,
@@ -189,7 +188,7 @@ def _scores(result: Result, threshold: float) -> Row:
         **info["simulation"]["error"],
         **error_profile(result.estimate, truth, threshold),
     }
-    return {k: COLUMNS[k](v) for k, v in scores.items() if k in COLUMNS and v is not None}
+    return {k: COLUMNS.get(k, type(v))(v) for k, v in scores.items() if v is not None}
 
 
 def _failure(error: Exception) -> Row:

@@ -1,0 +1,110 @@
+"""What a query promises its users: worked out here, and put into words here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fedfreq.options import Options
+from fedfreq.protocols.base import Cost
+from fedfreq.summation import AGGREGATORS, Cohort
+
+TRUSTED = {
+    "local": "Only each user's own node, which randomises their report before sending it.",
+    "distributed": "The server, to follow the protocol and to list real nodes; and all but a few "
+    "nodes, to add their share of the noise under masks.",
+    "central": "The server, fully: it sees sums or vectors without the noise.",
+}
+HIDDEN = {"add-remove": "adding or removing one user", "replace": "replacing one user"}
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """(epsilon, delta)-differential privacy under ``adjacency``, unless something ``voids`` it.
+
+    ``trust`` is a key of TRUSTED. ``weakest`` is the cohort that withstands the fewest colluders.
+    """
+
+    epsilon: float
+    delta: float
+    adjacency: str
+    trust: str
+    aggregation: str
+    voids: tuple[str, ...] = ()
+    weakest: Cohort | None = None
+
+    @classmethod
+    def of(
+        cls,
+        options: Options,
+        spent: Cost | None = None,
+        cohorts: Sequence[Cohort] = (),
+        public_domain: bool = True,
+    ) -> Self:
+        """What the options promise or, given what the ``cohorts`` have ``spent``, what held."""
+        local, aggregator = options.local, options.aggregator
+        spent = spent or Cost(options.epsilon, 0.0 if local else options.delta)
+        noiseless = math.isinf(spent.epsilon)
+        shared = aggregator.hides_vectors and options.noise == "distributed"
+        trust = "central" if noiseless or not (local or shared) else "distributed"
+        voids = [
+            noiseless and "No noise was added, so the sums can reveal single users.",
+            options.seed is not None
+            and "The run is seeded: whoever knows the seed can remove the noise.",
+            *(aggregator.leak(cohort) for cohort in cohorts if not local),
+            not public_domain
+            and "The list of items was taken from the data, and reveals every item that anyone "
+            "holds: give --domain.",
+        ]
+        return cls(
+            spent.epsilon,
+            spent.delta,
+            options.adjacency,
+            "local" if local and not noiseless else trust,
+            options.aggregation,
+            tuple(dict.fromkeys(reason for reason in voids if reason)),
+            _weakest(cohorts),
+        )
+
+    @classmethod
+    def from_json(cls, info: Mapping[str, Any]) -> Self:
+        """From the content of a run.json."""
+        return cls(
+            math.inf if info["epsilon"] is None else info["epsilon"],
+            info["delta"] or 0.0,
+            info["adjacency"],
+            info["trust"],
+            info["settings"]["aggregation"],
+            tuple(info["not_private_because"]),
+            _weakest([Cohort(**details["cohort"]) for details in info["round_details"]]),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        noised = math.isfinite(self.epsilon)
+        return {
+            "private": not self.voids,
+            "not_private_because": list(self.voids),
+            "epsilon": self.epsilon if noised else None,
+            "delta": self.delta if noised else None,
+            "adjacency": self.adjacency,
+            "trust": self.trust,
+            "guarantee": {term.lower(): sentence for term, sentence in self.terms().items()},
+        }
+
+    def terms(self) -> dict[str, str]:
+        """The guarantee in words, under the headings Privacy, Trusted and Released."""
+        privacy = f"epsilon {self.epsilon:.3g}, delta {self.delta:.3g} for {HIDDEN[self.adjacency]}"
+        privacy += " (nominal)." if self.voids else "."
+        trusted = TRUSTED[self.trust]
+        if math.isinf(self.epsilon):
+            privacy, trusted = "none, no noise was added.", "Everyone who sees the estimates."
+        elif self.trust == "distributed" and self.weakest:
+            trusted += f" Up to {self.weakest.colluders:,} of {self.weakest.size:,} may collude."
+        hidden = AGGREGATORS[self.aggregation].hides_vectors
+        seen = "only the sum of each round's vectors" if hidden else "each node's vector"
+        released = f"The server saw {seen}, and which nodes took part."
+        return {"Privacy": privacy, "Trusted": trusted, "Released": released}
+
+
+def _weakest(cohorts: Sequence[Cohort]) -> Cohort | None:
+    return min(cohorts, key=lambda cohort: cohort.colluders, default=None)
