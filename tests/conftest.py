@@ -1,5 +1,7 @@
+import signal
 from contextlib import ExitStack
 
+import pytest
 from hypothesis import settings
 
 from fedfreq_simulations.offline import offline
@@ -13,3 +15,13 @@ def pytest_configure(config):
     stack = ExitStack()
     stack.enter_context(offline())
     config.add_cleanup(stack.close)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    from fedfreq_simulations.grids.actors import ray_session
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with ray_session() as ray:
+        yield ray
+    assert signal.getsignal(signal.SIGTERM) == handler

@@ -17,18 +17,12 @@ from flwr.clientapp import ClientApp
 from fedfreq.errors import FedfreqError
 from fedfreq.randomness import generator
 from fedfreq_simulations import run
-from fedfreq_simulations.grids.actors import RayGrid, ray_session
+from fedfreq_simulations.grids.actors import RayGrid
 from fedfreq_simulations.offline import SWITCHES
 
 # Ray leaves its log files and child handles open.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 COMMAND = [sys.executable, "-m", "fedfreq_simulations.cli", "run", "names"]
-
-
-@pytest.fixture(scope="module")
-def ray():
-    with ray_session() as ray:
-        yield ray
 
 
 @pytest.mark.parametrize(
@@ -113,7 +107,8 @@ def test_the_command_line_stays_on_this_machine_and_out_of_the_home_folder(tmp_p
     (tmp_path / "sitecustomize.py").write_text(WATCHER)
     (home := tmp_path / "home").mkdir()
     env = {name: value for name, value in os.environ.items() if name not in SWITCHES}
-    env |= {"HOME": str(home), "PYTHONPATH": str(tmp_path), "WATCHED": str(tmp_path / "log")}
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    env |= {"HOME": str(home), "PYTHONPATH": path, "WATCHED": str(tmp_path / "log")}
     env |= {"MPLCONFIGDIR": os.path.join(os.environ["HOME"], "matplotlib")}  # noqa: PTH118
     arguments = ["--nodes", "6", "--engine", "ray", "--out", tmp_path / "out"]
     subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, env=env)

@@ -1,10 +1,13 @@
 """The Grid whose nodes live on Ray actors. State stays there, and messages travel in batches."""
 
+import faulthandler
 import logging
 import math
 import os
+import signal
 import socket
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,16 +16,24 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from flwr.app import Message
+from flwr.app import Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq.simulation.model import Simulation
-from fedfreq_simulations.grids.base import SimulatedGrid
-from fedfreq_simulations.grids.host import FIRST_ID, NodeHost
-from fedfreq_simulations.offline import offline
+from fedfreq_simulations.grids.base import FIRST_ID, SimulatedGrid
+from fedfreq_simulations.grids.host import NodeHost
+from fedfreq_simulations.offline import SWITCHES
 
 _BATCH = 128
+
+
+def _restore(handlers: dict[int, Any]) -> None:
+    """Python's own handlers are set again even if they look unchanged: Ray replaces some in C."""
+    if threading.current_thread() is threading.main_thread():
+        for number, handler in handlers.items():
+            if callable(handler) or handler not in (None, signal.getsignal(number)):
+                signal.signal(number, handler)
 
 
 @contextmanager
@@ -32,11 +43,14 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
         yield sys.modules["ray"]
         return
     with ExitStack() as stack:
-        if address is None:
-            stack.enter_context(offline())
+        handlers: dict[int, Any] = {n: signal.getsignal(n) for n in signal.valid_signals()}
+        stack.callback(_restore, handlers)
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)
+        if not faulthandler.is_enabled():
+            stack.callback(faulthandler.disable)
         # Each worker has one core: BLAS threads would only fight, and low priority only starves.
         tuning = {"RAY_worker_niceness": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-        stack.enter_context(patch.dict(os.environ, tuning))
+        stack.enter_context(patch.dict(os.environ, tuning | ({} if address else SWITCHES)))
         import ray
 
         stack.callback(ray.shutdown)
@@ -45,9 +59,15 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
             if address and (server := urlsplit(f"//{address.split('//')[-1]}")).port:
                 # Ray itself would retry for many minutes.
                 socket.create_connection((server.hostname, server.port), timeout=10).close()
-            ray.init(address or "local", logging_level=logging.ERROR, **({} if address else own))
+            # With the dashboard off, Ray's API server only gathers usage statistics. Even with
+            # those off, it asks the cloud metadata addresses who hosts it. No option stops it.
+            with patch("ray._private.node.Node.start_api_server"):
+                ray.init(
+                    address or "local", logging_level=logging.ERROR, **({} if address else own)
+                )
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach Ray at {address}: {error}") from error
+        _restore({number: handler for number, handler in handlers.items() if callable(handler)})
         yield ray
 
 
@@ -60,11 +80,13 @@ class RayGrid(SimulatedGrid):
         nodes: int,
         simulation: Simulation | None = None,
         workers: int | None = None,
+        *,
+        run_config: UserConfig | None = None,
     ) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        super().__init__(nodes)
+        super().__init__(nodes, run_config, stream=simulation is not None)
         machines = [machine for machine in ray.nodes() if machine["Alive"]]  # type: ignore[no-untyped-call]
         cores = [m["NodeID"] for m in machines for _ in range(int(m["Resources"].get("CPU", 0)))]
         self._share = math.ceil(nodes / (workers or len(cores) or 1))
@@ -77,7 +99,8 @@ class RayGrid(SimulatedGrid):
         ):
             place = NodeAffinitySchedulingStrategy(core, soft=False)
             shard = simulation and simulation.shard(range(nodes)[first : first + self._share])
-            self._actors.append(host.options(scheduling_strategy=place).remote(app, nodes, shard))
+            placed = host.options(scheduling_strategy=place)
+            self._actors.append(placed.remote(app, nodes, shard, self.run.override_config))
 
     def __enter__(self) -> "RayGrid":
         return self

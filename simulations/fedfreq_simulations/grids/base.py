@@ -1,30 +1,63 @@
 """The part of a Grid that both engines share. Flower's private names are used here alone."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from copy import copy, deepcopy
 from itertools import count
 
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict, UserConfig
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from fedfreq_simulations.grids.host import FIRST_ID
+FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
+LOG = logging.getLogger("flwr")
+
+
+def copy_records(records: RecordDict) -> RecordDict:
+    """A deep copy that shares only immutable values, and skips Flower's slow type checks."""
+    copied = records.copy()
+    for name, record in records.items():
+        copied.__dict__["_data"][name] = own = record.copy()
+        values = own.__dict__["_data"]
+        for key, value in values.items():
+            if isinstance(value, (list, Array)):
+                values[key] = copy(value)
+    return copied
+
+
+def copy_message(message: Message) -> Message:
+    copied, metadata = object.__new__(Message), object.__new__(type(message.metadata))
+    metadata.__dict__.update(message.metadata.__dict__)
+    content = copy_records(message.content) if message.has_content() else None
+    copied.__dict__.update(message.__dict__, _metadata=metadata, _content=content)
+    return copied
 
 
 class SimulatedGrid(Grid):
-    """A node runs when its reply is pulled, so replies never pile up ahead of the server."""
+    """A node runs when a reply of its own is pulled, so replies never pile up ahead of the server.
 
-    def __init__(self, nodes: int) -> None:
+    With ``stream``, a pull yields each reply as it is made and keeps none. That is for fedfreq's
+    own simulations, whose Strategy reads a reply once. Other apps get a list, as from Flower.
+    """
+
+    def __init__(
+        self, nodes: int, run_config: UserConfig | None = None, *, stream: bool = False
+    ) -> None:
         # Messages cannot be built without an identity. It is process-wide, so keep any there is.
         for name, value in (("run_id", 1), ("node_id", SUPERLINK_NODE_ID), ("task_id", 1)):
             if getattr(TaskIdentity, f"_{name}") is None:
                 setattr(TaskIdentity, name, value)
         self._run = Run.create_empty(TaskIdentity.run_id)
+        self._run.override_config = dict(run_config or {})
+        self._stream = stream
         self._node_ids = range(FIRST_ID, FIRST_ID + nodes)
         self._message_ids = map(str, count())
-        self._unanswered: dict[str, Message] = {}
+        self._inboxes: dict[int, list[Message]] = {}
+        self._unpulled: dict[str, int] = {}  # the node that each message went to
+        self._early: dict[str, Message] = {}  # replies made before they were asked for
 
     @abstractmethod
     def _answer(self, messages: list[Message]) -> Iterator[Message]:
@@ -35,7 +68,7 @@ class SimulatedGrid(Grid):
 
     @property
     def run(self) -> Run:
-        return self._run
+        return deepcopy(self._run)
 
     def create_message(
         self,
@@ -48,22 +81,40 @@ class SimulatedGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
-        return self._node_ids
+        return list(self._node_ids)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         pushed = []
         for message in messages:
-            if message.metadata.dst_node_id in self._node_ids:
-                pushed.append(message_id := next(self._message_ids))
-                message.metadata.__dict__["_message_id"] = message_id
-                self._unanswered[message_id] = message
+            metadata = message.metadata
+            metadata.__dict__["_message_id"] = key = next(self._message_ids)
+            if metadata.reply_to_message_id or metadata.ttl <= 0:
+                raise ValueError(f"Invalid message: {message}")
+            if (node := metadata.dst_node_id) in self._node_ids:
+                self._inboxes.setdefault(node, []).append(copy_message(message))
+                self._unpulled[key] = node
+                pushed.append(key)
+            else:
+                LOG.error("Invalid destination node ID for Message: %s", node)
         return pushed
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        unanswered = self._unanswered
-        return self._answer([unanswered.pop(key) for key in message_ids if key in unanswered])
+        replies = self._pull(message_ids)
+        return replies if self._stream else list(replies)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return list(self.pull_messages(self.push_messages(messages)))
+        return list(self._pull(self.push_messages(messages)))
+
+    def _pull(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        """A node answers all that it was sent, in order, whichever reply is asked for."""
+        asked = {key: node for key in message_ids if (node := self._unpulled.pop(key, None))}
+        yield from (self._early.pop(key) for key in asked if key in self._early)
+        due = [message for node in asked.values() for message in self._inboxes.pop(node, ())]
+        for reply in self._answer(due):
+            reply.metadata.__dict__["_message_id"] = next(self._message_ids)
+            if (key := reply.metadata.reply_to_message_id) in self._unpulled:
+                self._early[key] = reply
+            else:
+                yield reply

@@ -9,35 +9,43 @@ from flwr.common.constant import ErrorCode
 
 from fedfreq.node.hosting import HostedContext
 from fedfreq.simulation.model import Shard
+from fedfreq_simulations.grids.base import FIRST_ID, LOG, copy_message, copy_records
 
 APP = "fedfreq.client_app:app"
-FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
+_EMPTY = RecordDict()
 
 
 class NodeHost:
-    """Without a fleet, the app brings its own data and finds its node by `partition-id`."""
+    """Without a shard, the app brings its own data and finds its node by `partition-id`."""
 
-    def __init__(self, app: ClientApp | str, nodes: int, shard: Shard | None = None) -> None:
+    def __init__(
+        self, app: ClientApp | str, nodes: int, shard: Shard | None, run_config: UserConfig
+    ) -> None:
         self.app = pkgutil.resolve_name(app) if isinstance(app, str) else app
         self.nodes = nodes
         self.shard = shard
-        self.states: dict[int, RecordDict] = {}
+        self.run_config = run_config
+        self.saved: dict[int, tuple[UserConfig, RecordDict]] = {}
 
     def answer(self, message: Message) -> Message:
-        metadata = message.metadata
-        node_id = metadata.dst_node_id
-        if node_id not in self.states:
-            self.states[node_id] = RecordDict()
+        """The app works on a copy of its context, which is saved only if it does not raise."""
+        run_id, node_id = message.metadata.run_id, message.metadata.dst_node_id
         node = node_id - FIRST_ID
-        config: UserConfig = {"partition-id": node, "num-partitions": self.nodes}
-        context = HostedContext(metadata.run_id, node_id, config, self.states[node_id], {}, 0)
+        first: UserConfig = {"partition-id": node, "num-partitions": self.nodes}
+        config, state = self.saved.get(node_id, (first, _EMPTY))
+        context = HostedContext(
+            run_id, node_id, dict(config), copy_records(state), dict(self.run_config), 0
+        )
         context.site = self.shard.site(node) if self.shard else None
         try:
-            reply: Message = self.app(message, context)
+            reply = copy_message(self.app(message, context))
+            if context.run_config != self.run_config:
+                raise ValueError("context.run_config cannot be modified")
+            self.saved[node_id] = context.node_config, copy_records(context.state)
         except Exception as error:
-            reply = Message(
-                Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, repr(error)), reply_to=message
-            )
+            LOG.exception("The ClientApp of node %s raised an exception", node_id)
+            reason = f"{type(error)}:<'{error}'>"
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
         return reply
 
     def answer_all(self, messages: Iterable[Message]) -> list[Message]:

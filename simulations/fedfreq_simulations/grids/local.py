@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flwr.app import Message
+from flwr.app import Message, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedfreq.simulation.model import Simulation
@@ -12,10 +12,16 @@ from fedfreq_simulations.grids.host import NodeHost
 
 class LocalGrid(SimulatedGrid):
     def __init__(
-        self, app: ClientApp | str, nodes: int, simulation: Simulation | None = None
+        self,
+        app: ClientApp | str,
+        nodes: int,
+        simulation: Simulation | None = None,
+        *,
+        run_config: UserConfig | None = None,
     ) -> None:
-        super().__init__(nodes)
-        self._host = NodeHost(app, nodes, simulation.shard() if simulation else None)
+        super().__init__(nodes, run_config, stream=simulation is not None)
+        shard = simulation and simulation.shard()
+        self._host = NodeHost(app, nodes, shard, self.run.override_config)
 
     def _answer(self, messages: list[Message]) -> Iterator[Message]:
         return map(self._host.answer, messages)
