@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import ExitStack
+from enum import StrEnum
 
 import numpy as np
 import pytest
@@ -121,7 +122,8 @@ def test_messages_and_replies_are_copies_and_a_pull_is_a_list(grid):
         grid.push_messages(replies)
 
     replies[1].content["seen"]["words"].clear()
-    assert seen(grid.send_and_receive([ask(node, words=["b"])])) == ["aab"]
+    own = StrEnum("Own", ["b"])  # a class that an actor cannot import
+    assert seen(grid.send_and_receive([ask(node, words=[own.b])])) == ["aab"]
 
 
 def test_a_node_answers_in_order_and_a_failure_leaves_its_state_alone(grid):

@@ -4,6 +4,7 @@ import faulthandler
 import logging
 import math
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -22,7 +23,7 @@ from flwr.clientapp import ClientApp
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.base import FIRST_ID, SimulatedGrid
-from fedfreq_simulations.grids.host import NodeHost
+from fedfreq_simulations.grids.host import NodeHost, pack
 from fedfreq_simulations.offline import SWITCHES
 
 _BATCH = 128
@@ -120,14 +121,14 @@ class RayGrid(SimulatedGrid):
         # A few batches an actor, so that the server adds up one while the next is being made.
         size = min(_BATCH, max(len(messages) // (4 * len(queues)), 8))
         batches = deque(
-            actor.answer_all.remote(queue[first : first + size])
+            actor.answer_all.remote(pack(queue[first : first + size]))
             for first in range(0, max(map(len, queues)), size)
             for actor, queue in zip(self._actors, queues, strict=True)
             if len(queue) > first
         )
         try:
             while batches:
-                yield from ray.get(batches.popleft())
+                yield from pickle.loads(ray.get(batches.popleft()))
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise FedfreqError(

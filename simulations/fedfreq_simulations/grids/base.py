@@ -5,8 +5,9 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from copy import copy, deepcopy
 from itertools import count
+from typing import TypeVar
 
-from flwr.app import Array, Message, RecordDict, UserConfig
+from flwr.app import Array, Message, Metadata, RecordDict, UserConfig
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -14,25 +15,27 @@ from flwr.supercore.task_identity import TaskIdentity
 
 FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
 LOG = logging.getLogger("flwr")
+_T = TypeVar("_T")
 
 
-def copy_records(records: RecordDict) -> RecordDict:
-    """A deep copy that shares only immutable values, and skips Flower's slow type checks."""
-    copied = records.copy()
-    for name, record in records.items():
-        copied.__dict__["_data"][name] = own = record.copy()
-        values = own.__dict__["_data"]
-        for key, value in values.items():
-            if isinstance(value, (list, Array)):
-                values[key] = copy(value)
+def copy_records(records: _T) -> _T:
+    """A deep copy of a RecordDict or a record. Immutable values are shared, and none is checked."""
+    copied = object.__new__(type(records))
+    copied.__dict__ = fields = records.__dict__.copy()
+    fields["_data"] = values = fields["_data"].copy()
+    for key, value in values.items():
+        if not isinstance(value, (bytes, str, int, float)):
+            values[key] = copy(value) if isinstance(value, (list, Array)) else copy_records(value)
     return copied
 
 
 def copy_message(message: Message) -> Message:
-    copied, metadata = object.__new__(Message), object.__new__(type(message.metadata))
-    metadata.__dict__.update(message.metadata.__dict__)
-    content = copy_records(message.content) if message.has_content() else None
-    copied.__dict__.update(message.__dict__, _metadata=metadata, _content=content)
+    copied, metadata = object.__new__(Message), object.__new__(Metadata)
+    copied.__dict__ = fields = message.__dict__.copy()
+    metadata.__dict__ = fields["_metadata"].__dict__.copy()
+    fields["_metadata"] = metadata
+    if fields["_content"] is not None:
+        fields["_content"] = copy_records(fields["_content"])
     return copied
 
 

@@ -1,7 +1,8 @@
 """Runs a ClientApp for many simulated nodes, and keeps each node's state."""
 
+import pickle
 import pkgutil
-from collections.abc import Iterable
+from contextlib import suppress
 
 from flwr.app import Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -13,6 +14,16 @@ from fedfreq_simulations.grids.base import FIRST_ID, LOG, copy_message, copy_rec
 
 APP = "fedfreq.client_app:app"
 _EMPTY = RecordDict()
+
+
+def pack(messages: list[Message]) -> bytes:
+    """Ray's pickler is slow, and needed only for a class that cannot be imported."""
+    with suppress(pickle.PicklingError, AttributeError):
+        if b"__main__" not in (batch := pickle.dumps(messages)):
+            return batch
+    from ray import cloudpickle
+
+    return bytes(cloudpickle.dumps(messages))  # type: ignore[no-untyped-call]
 
 
 class NodeHost:
@@ -29,24 +40,26 @@ class NodeHost:
 
     def answer(self, message: Message) -> Message:
         """The app works on a copy of its context, which is saved only if it does not raise."""
-        run_id, node_id = message.metadata.run_id, message.metadata.dst_node_id
+        metadata = message.metadata
+        node_id = metadata.dst_node_id
         node = node_id - FIRST_ID
         first: UserConfig = {"partition-id": node, "num-partitions": self.nodes}
         config, state = self.saved.get(node_id, (first, _EMPTY))
         context = HostedContext(
-            run_id, node_id, dict(config), copy_records(state), dict(self.run_config), 0
+            metadata.run_id, node_id, dict(config), copy_records(state), dict(self.run_config), 0
         )
         context.site = self.shard.site(node) if self.shard else None
         try:
             reply = copy_message(self.app(message, context))
             if context.run_config != self.run_config:
                 raise ValueError("context.run_config cannot be modified")
-            self.saved[node_id] = context.node_config, copy_records(context.state)
+            if context.state or context.node_config != first or node_id in self.saved:
+                self.saved[node_id] = context.node_config, copy_records(context.state)
         except Exception as error:
             LOG.exception("The ClientApp of node %s raised an exception", node_id)
             reason = f"{type(error)}:<'{error}'>"
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
         return reply
 
-    def answer_all(self, messages: Iterable[Message]) -> list[Message]:
-        return [self.answer(message) for message in messages]
+    def answer_all(self, batch: bytes) -> bytes:
+        return pack([self.answer(message) for message in pickle.loads(batch)])

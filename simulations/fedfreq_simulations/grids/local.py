@@ -20,8 +20,10 @@ class LocalGrid(SimulatedGrid):
         run_config: UserConfig | None = None,
     ) -> None:
         super().__init__(nodes, run_config, stream=simulation is not None)
-        shard = simulation and simulation.shard()
+        shard = simulation.shard() if simulation else None
         self._host = NodeHost(app, nodes, shard, self.run.override_config)
 
     def _answer(self, messages: list[Message]) -> Iterator[Message]:
-        return map(self._host.answer, messages)
+        messages.reverse()
+        while messages:  # freeing each one as it is answered spares the garbage collector
+            yield self._host.answer(messages.pop())
