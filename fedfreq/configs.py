@@ -16,7 +16,7 @@ from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError
 from fedfreq.options import Options
 from fedfreq.privacy.guarantee import Guarantee
-from fedfreq.privacy.noise import skellam
+from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import Cost, Protocol
 from fedfreq.protocols.registry import protocol_named
 from fedfreq.summation import AGGREGATORS, Aggregator, Cohort, Layout
@@ -147,15 +147,17 @@ class RoundConfig(SumConfig):
     ) -> Ints:
         """The vector of ``nodes`` nodes that hold ``users``, with their part of the noise.
 
-        Each node adds 1 / (n - c - D) of the variance. A sum is opened only if at least n - D nodes
+        Each node adds 1 / (n - c - D) of the noise. A sum is opened only if at least n - D nodes
         are in it, and at most c of those can reveal or withhold their noise, so the rest hold the
-        whole accounted variance. Any more is independent noise on top, which cannot cost privacy.
+        whole accounted noise. Any more is independent noise on top, which cannot cost privacy.
         """
         vector = np.zeros(self.protocol.length, np.int64)
         for batch in chain.from_iterable(group.batches() for group in users):
             vector += self.protocol.encode(batch, domain, rng)
         if not self.central and (variance := self.protocol.noise()) is not None:
-            vector += skellam(variance * (nodes / self.cohort.honest), rng)
+            vector += draw(
+                variance, self.protocol.noise_dispersion, nodes / self.cohort.honest, rng
+            )
         return vector
 
 

@@ -39,6 +39,8 @@ def check_protocol(
     for values, single_item in product((False, True), repeat=2):
         domain = Domain.of(range(_ITEMS), (-1, 1) if values else None)
         setting = Setting(told, domain, _COHORTS, single_item=single_item)
+        asks_all = values and kind.wants_pilot(setting) and kind.splits_budget(setting)
+        setting = replace(setting, pilot_asks_all=asks_all)
         users = _users(values, single_item)
         _query(kind, setting, users, failing=0)
         sums = _query(kind, setting, users)
@@ -65,7 +67,10 @@ def _query(
         _require(again == ask, kind, "next_round depends on its arguments alone")
         options = setting.options
         spent[ask.cohort] += sent.cost(options.delta, options.adjacency).epsilon
-        _require(spent[ask.cohort] <= options.epsilon, kind, "a user spends at most epsilon")
+        shared = spent[PILOT] if setting.pilot_asks_all and ask.cohort != PILOT else 0
+        _require(
+            shared + spent[ask.cohort] <= options.epsilon, kind, "a user spends at most epsilon"
+        )
         total = _checked_vector(sent, users, setting.domain)
         past.append(RoundSum(sent, ask.cohort, total[:0] if len(past) == failing else total))
     _require(past, kind, "a query has a round")

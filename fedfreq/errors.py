@@ -9,6 +9,12 @@ class InputError(FedfreqError, ValueError):
     """An option, a file or a folder cannot be used."""
 
 
+class TargetMissedError(InputError):
+    """The sums show that the answer is less accurate than was asked. ``result`` has it anyway."""
+
+    result: object = None
+
+
 class RoundFailedError(FedfreqError):
     """A round ended without releasing a sum."""
 

@@ -23,6 +23,7 @@ class Users:
     outside: (users,) how many of the user's distinct items are not in the domain
     value:   (pairs,) finite and scaled to [-1, 1], or None without values
     clipped: (pairs,) whether the value was outside its range, or None without values
+    missing: (pairs,) whether it had no usable value, and has 0 in its place; None if none is so
     count:   (users,) how many identical users each stands for, or None for one each.
              ``batches`` spells them out, so an encoder never meets it.
     """
@@ -34,6 +35,7 @@ class Users:
     value: Floats | None = None
     clipped: Bools | None = None
     count: Ints | None = None
+    missing: Bools | None = None
 
     @classmethod
     def one_item_each(cls, item: Ints, value: Floats | None = None) -> Self:
@@ -72,17 +74,18 @@ class Users:
         pairs = np.repeat(self.start[index] - start[:-1], sizes) + np.arange(start[-1])
         return self._select(index, start, pairs)
 
-    def capped(self, bound: int, rng: np.random.Generator) -> Self:
-        """Keep at most ``bound`` pairs of each user, drawn uniformly without replacement."""
-        if self.sizes.max(initial=0) <= bound:
+    def capped(self, bound: int | Ints, rng: np.random.Generator) -> Self:
+        """Keep at most ``bound`` pairs of each user, drawn uniformly. It may be (users,)."""
+        kept = np.minimum(self.sizes, bound)
+        if not (cut := kept < self.sizes).any():
             return self
-        over = np.flatnonzero(self.sizes[self.owner] > bound)
+        over = np.flatnonzero(cut[self.owner])
         owner = self.owner[over]
         order = np.argsort(owner << 32 | rng.integers(1 << 32, size=len(over)))
         keep = np.ones(len(self.item), bool)
         # Sorting shuffles within each user, so slot j of a user now holds a random pair of theirs.
-        keep[over[order[over - self.start[owner] >= bound]]] = False
-        return self._select(slice(None), _offsets(np.minimum(self.sizes, bound)), keep)
+        keep[over[order[over - self.start[owner] >= kept[owner]]]] = False
+        return self._select(slice(None), _offsets(kept), keep)
 
     def batches(self) -> Iterator[Self]:
         """Yield every user once, without counts, in batches of bounded size."""
@@ -105,6 +108,7 @@ class Users:
             None if self.value is None else self.value[pairs],
             None if self.clipped is None else self.clipped[pairs],
             None if self.count is None else self.count[users],
+            None if self.missing is None else self.missing[pairs],
         )
 
 

@@ -52,7 +52,7 @@ def test_the_main_job_in_small(fedfreq, tmp_path):
     assert info["simulation"]["error"]["max_error"] < 0.01
 
     table = parquet.read_table(tmp_path / "out/estimates.parquet").to_pandas()
-    assert list(table) == ["item", "frequency", "low", "high", "count"]
+    assert list(table) == ["item", "frequency", "low", "high", "count", "detected"]
     assert len(table) == 97_310
     assert table.frequency.is_monotonic_decreasing
     assert (tmp_path / "out/report.html").exists()
@@ -96,8 +96,10 @@ def test_a_run_that_gives_something_up_says_so_first(fedfreq, tmp_path, option, 
 @pytest.mark.parametrize("protocol", ["sketch", "pckv"])
 def test_a_cap_that_drops_much_is_announced_above_the_results(protocol):
     rows = {"user": [user for user in range(3000) for _ in range(4)], "item": list("abcd") * 3000}
-    shown = str(run(rows, protocol=protocol, max_items=1, nodes=3))
-    assert 0 < shown.index("left out 75% of the pairs") < shown.index("95% interval")
+    shown = str(result := run(rows, protocol=protocol, max_items=1, nodes=3, seed=1))
+    low, high = result.info["pairs_left_out"]
+    assert 0.3 < low <= 0.75 <= high
+    assert 0 < shown.index(f"left out {low:.0%}") < shown.index("95% interval")
     assert "left out" not in str(run(rows, protocol=protocol, max_items=4, nodes=3))
 
 

@@ -87,8 +87,8 @@ def test_truth_and_the_cap():
     population = Population.split(dataset, 5, generator(0))
     truth = everyone(population)
     assert (truth.users, truth.mean.tolist()) == (3, [0.5, 1, -1])
-    assert truth.frequency == pytest.approx([2 / 3, 1 / 3, 1 / 3])
-    assert truth_at(population, np.arange(5), 1).pairs_left_out == 0.5
+    assert truth.frequency == pytest.approx([2 / 3, 2 / 3, 1 / 3])  # one b has no value
+    assert truth_at(population, np.arange(5), 1).pairs_left_out == 0.4
     empty = np.flatnonzero(population.node_sizes == 0)
     assert (len(empty), truth_at(population, empty, 1).pairs_left_out) == (2, 0)
     assert np.isnan(truth_at(population, empty).mean).all()

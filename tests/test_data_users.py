@@ -25,12 +25,13 @@ def test_cleaning(save):
     table = read_table(save("t.csv", MESSY))
     users, cleaning = to_users(table, LABS)
     users = users.take(table.user[[0, 4, 5, 8]])
-    assert users.sizes.tolist() == [2, 1, 0, 0]
-    assert users.item.tolist() == [0, 1, 1]
-    assert users.value.tolist() == [-0.5, 0, 1]
-    assert users.clipped.tolist() == [False, False, True]
+    assert users.sizes.tolist() == [2, 1, 0, 1]
+    assert users.item.tolist() == [0, 1, 1, 1]
+    assert users.value.tolist() == [-0.5, 0, 1, 0]
+    assert users.clipped.tolist() == [False, False, True, False]
+    assert users.missing.tolist() == [False, False, False, True]
     assert users.outside.tolist() == [0, 0, 2, 0]
-    assert cleaning == Cleaning(rows=9, outside=3, missing=2, repeated=1, clipped=1)
+    assert cleaning == Cleaning(rows=9, outside=3, missing=2, repeated=2, clipped=1)
 
 
 def test_a_domain_without_values_ignores_them(save):
@@ -92,7 +93,7 @@ def test_check_tells_how_a_file_is_read(save):
         "6 of 9 rows (66.7%)",
         "'x' (2), 'y' (1)",
         "unreadable: 1",
-        "missing value: 2",
+        "without a value: 2",
         "range: 1",
     ]:
         assert fact in text

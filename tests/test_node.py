@@ -120,7 +120,7 @@ def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
                 "noiseless",
             )
             for cells in ("table", "users", "flags", "sizes")
-            for v in (0, -1, 1e12)
+            for v in (0, -1, 1e16)
         ),
         (lambda terms: terms["parameters"].update(bound=2.5), "not a valid"),
         (lambda terms: terms["parameters"].update(users_variance=float("nan")), "not a valid"),
@@ -159,7 +159,9 @@ def test_the_pilot_and_the_rest_share_no_user_even_if_rows_are_reordered(tmp_pat
     app = attach(ClientApp(), rows, **({} if layout == "ids" else {"user": "none"}))
     grid = DeployedGrid(hospitals(tmp_path, 3, allow_noiseless=True), app)
     unheld = [f"unheld{i}" for i in range(50_000)]  # so many that a pilot has to size the sketch
-    query = FedFreq([*CODES, *unheld], nodes=3, epsilon="inf").collect(grid)
+    query = FedFreq([*CODES, *unheld], nodes=3, epsilon="inf", sizing_rule="two-phase").collect(
+        grid
+    )
     pilot, rest = (past.total[0] for past in query.rounds)
     assert pilot > 0
     assert pilot + rest == 3 * sum(1 + u % 7 * (layout == "counts") for u in range(3000))

@@ -2,7 +2,6 @@
 
 import json
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,15 +121,25 @@ def test_a_faulty_node_is_a_dropout(tmp_path, fault, when):
     assert result.estimate.frequency == pytest.approx(true_frequencies())
 
 
-def test_a_node_that_answers_only_the_pilot_is_named_as_missing(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"sizing_rule": "two-phase"}, {"protocol": "pckv"}])
+def test_a_node_that_answers_only_the_pilot_is_named_and_its_users_are_not_counted(
+    tmp_path, options
+):
     def tamper(node, request, answer):
-        return [] if node == 2 and b'"rest"' in unwrap(request).get("config", b"") else [answer()]
+        later = b'"index":1' in unwrap(request).get("config", b"")
+        return [] if node == 2 and later else [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
-    FedFreq(CODES, nodes=4, timeout=0.02).start(grid, tmp_path / "out")
+    configs = hospitals(tmp_path, patients=5000)
+    (tmp_path / "node2.csv").write_text(
+        "user,item\n" + "".join(f"{p},code1\n" for p in range(35_000))
+    )
+    grid = DeployedGrid(configs, tamper=tamper)
+    FedFreq(CODES, nodes=4, timeout=0.02, **options).start(grid, tmp_path / "out")
     info = decode(tmp_path / "out").info
     assert (info["nodes"], info["nodes_counted"]) == (4, 3)
     assert info["missing_node_ids"] == {"round 1": [list(grid.contexts)[2]]}
+    # A pilot that takes users of its own takes a tenth of the others' too.
+    assert info["users"] == pytest.approx(13_500 if options else 15_000, abs=300)
 
 
 def test_a_failed_round_costs_only_itself(tmp_path):
@@ -297,22 +306,36 @@ def test_a_node_on_other_parameters_is_left_out(tmp_path):
     assert FedFreq(CODES, nodes=4, max_items=2).start(grid).info["nodes_counted"] == 3
 
 
-@pytest.mark.parametrize("nodes", [3, 400])
-def test_a_pilot_takes_its_own_users_so_epsilon_is_spent_once(nodes):
-    simulation = Simulation("names", Options(users=20_000, nodes=nodes, epsilon=float("inf")), "id")
-    query = shortcut.collect(simulation)
-    assert [past.cohort for past in query.rounds] == [PILOT, 0]
-    pilot, rest = (int(past.total[0]) for past in query.rounds)
-    assert pilot + rest == 20_000
-    assert pilot == pytest.approx(2000, abs=250)
-    noised = shortcut.collect(replace(simulation, given=replace(simulation.given, epsilon=1)))
-    assert 0.999 < noised.spent().epsilon <= 1
+@pytest.mark.parametrize(
+    ("options", "in_pilot", "in_rounds"),
+    [
+        ({"nodes": 3}, 20_000, 20_000),
+        ({"nodes": 400}, 20_000, 20_000),
+        ({"nodes": 12, "rounds": 2}, 20_000, 20_000),
+        ({"nodes": 400, "rounds": 2}, 2000, 18_000),
+        ({"nodes": 3, "sizing_rule": "two-phase"}, 2000, 18_000),
+    ],
+)
+def test_a_pilot_shares_the_budget_or_takes_its_own_users(options, in_pilot, in_rounds):
+    given = Options.of({"users": 20_000, "epsilon": "inf", **options})
+    first, *others = shortcut.collect(Simulation("names", given, "id")).rounds
+    assert (first.cohort, first.total[0]) == (PILOT, pytest.approx(in_pilot, abs=250))
+    assert sum(past.total[0] for past in others) == in_rounds + in_pilot - first.total[0]
+    noised = shortcut.collect(Simulation("names", given.changed(epsilon=1), "id"))
+    pilot, main = (past.config.cost("add-remove") for past in noised.rounds[:2])
+    each = np.add if in_pilot == in_rounds else np.maximum
+    assert 0.999 < each(pilot.epsilon, main.epsilon) == noised.spent().epsilon <= 1
+    assert each(pilot.delta, main.delta) == pytest.approx(1e-6, rel=1e-12)
 
 
-def test_a_node_pays_once_for_a_pilot_and_the_rest(tmp_path):
-    result = FedFreq(CODES, nodes=3).start(DeployedGrid(hospitals(tmp_path, 3, patients=5000)))
-    assert [entry.part for entry in entries(tmp_path)] == ["pilot", "rest"]
-    assert spent(entries(tmp_path)).epsilon == result.info["epsilon"] <= 1
+@pytest.mark.parametrize(
+    ("options", "parts"), [({}, ["all", "all"]), ({"sizing_rule": "two-phase"}, ["pilot", "rest"])]
+)
+def test_a_node_pays_epsilon_for_a_pilot_and_the_rest_together(tmp_path, options, parts):
+    grid = DeployedGrid(hospitals(tmp_path, 3, patients=5000))
+    result = FedFreq(CODES, nodes=3, **options).start(grid)
+    assert [entry.part for entry in entries(tmp_path)] == parts
+    assert 0.999 < spent(entries(tmp_path)).epsilon == result.info["epsilon"] <= 1
     assert result.info["users"] == pytest.approx(15_000, abs=250)
 
 

@@ -19,10 +19,10 @@ _ROUNDING = 1e-12  # Of the range: a mean of values at its limit can round past 
 class Cleaning:
     """What became of a table's rows. These are exact counts, so they never leave a node.
 
-    rows:       all rows of data; each is kept, or is in one of the next four counts
+    rows:       all rows of data; each is kept, or is unreadable, outside or repeated
     unreadable: rows that a lenient reading dropped
     outside:    rows whose item is not in the domain
-    missing:    rows whose value is missing, NaN or infinite
+    missing:    rows in the domain whose value is missing, unreadable or infinite
     repeated:   rows merged into an earlier one of the same user and item
     clipped:    kept pairs whose value was outside its range
     """
@@ -39,7 +39,7 @@ class Cleaning:
         counts = {
             "rows dropped as unreadable": self.unreadable,
             "rows dropped as outside the domain": self.outside,
-            "rows dropped for a missing value": self.missing,
+            "rows counted without a value": self.missing,
             "rows merged as repeats of a user and item": self.repeated,
             "values clipped to their range": self.clipped,
         }
@@ -71,23 +71,28 @@ def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
     outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)
 
     values = table.value if domain.has_values else None
-    keep = inside if values is None else inside & np.isfinite(values)
-    pair = (table.user << 32 | item)[keep]
+    pair = (table.user << 32 | item)[inside]
     kept = len(pair)
     del item
     if values is None:
         pair.sort()
     else:
         order = pair.argsort()
-        pair, values = pair[order], values[keep][order]
+        pair, values = pair[order], values[inside][order]
         del order
+    missing = None if values is None or np.isfinite(values).all() else ~np.isfinite(values)
+    valueless = 0 if missing is None else int(missing.sum())
+    if values is not None and missing is not None:
+        values[missing] = 0
     first = _firsts(pair)
     if not first.all():
         pair = pair[first]
         if values is not None:
             group = np.cumsum(first) - 1
+            usable = np.bincount(group, None if missing is None else ~missing)
             # Dividing first keeps the sum of huge values finite.
-            values = np.bincount(group, values / np.bincount(group)[group]).astype(float)
+            values = np.bincount(group, values / np.maximum(usable, 1)[group]).astype(float)
+            missing = None if missing is None else usable == 0
     item = pair & 0xFFFFFFFF
     start = np.concatenate(([0], np.cumsum(np.bincount(pair >> 32, minlength=users))))
     del pair
@@ -98,15 +103,17 @@ def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
         slack = (high - low) * _ROUNDING
         clipped = (values < low - slack) | (values > high + slack)
         values = (values.clip(low, high) - low) / (high - low) * 2 - 1
+        if missing is not None:
+            values[missing], clipped[missing] = 0, False
     cleaning = Cleaning(
         rows=len(table) + table.dropped,
         unreadable=table.dropped,
         outside=len(strays),
-        missing=len(table) - len(strays) - kept,
+        missing=valueless,
         repeated=kept - len(item),
         clipped=0 if clipped is None else int(clipped.sum()),
     )
-    return Users(table.key, start, item, outside, values, clipped, table.count), cleaning
+    return Users(table.key, start, item, outside, values, clipped, table.count, missing), cleaning
 
 
 def _firsts(ordered: Ints) -> Bools:

@@ -9,11 +9,13 @@ import numpy as np
 from scipy.special import gammaln, ndtr
 
 from fedfreq.arrays import Floats
+from fedfreq.protocols.tails import NORMAL, Tails
 
 _WHOLE = 12  # counts below this are modelled one by one
 _GROWTH, _BLUR = 1.2, 0.11  # larger ones in steps of this ratio, each this wide, as the prior has
 _LEAST_VARIANCE = 1e-3  # keeps an exact measurement's weights finite
 _PRECISION = 1.003  # the search for a limit stops within this ratio
+_LOG_FLOOR = -50  # guards against underflow
 _SCORES = np.linspace(-6, 6, 37)
 CHANCES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 
@@ -52,17 +54,22 @@ class CountDistribution:
         count = np.bincount(level, items * count)[used] / merged[used]
         return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (_BLUR * count) ** 2))
 
-    def errors(self, variance: float | Floats) -> Floats:
-        """(counts, scores) the posterior mean's error, when the measurement's is that score.
+    def errors(self, variance: float | Floats, tails: Tails = NORMAL) -> Floats:
+        """(counts, scores) the posterior mean's error, when the measurement's is at that quantile.
 
         ``variance`` is the measurement's: one for all, or (counts,).
         """
         variance = np.maximum(variance, _LEAST_VARIANCE)
-        measured = self.count[:, None] + np.outer(np.sqrt(variance), _SCORES)
-        gap, total = measured[..., None] - self.count, variance + self.blur
-        log = np.log(self.items / np.sqrt(total)) - gap**2 / (2 * total)
-        weight = np.exp(np.maximum(log - log.max(axis=-1, keepdims=True), -50))
-        pull = (weight * gap) @ (variance / total) / weight.sum(axis=-1)
+        scores = np.sign(_SCORES) * tails.score(ndtr(-np.abs(_SCORES)))
+        measured = self.count[:, None] + np.outer(np.sqrt(variance), scores)
+        scales, weights = (nodes[:, None] for nodes in tails.mixture)
+        # Axes: counts, scores, the tails' normal parts, and the counts that the item may have.
+        gap, total = measured[..., None, None] - self.count, scales * variance + self.blur
+        log = np.log(weights * self.items / np.sqrt(total)) - gap**2 / (2 * total)
+        weight = np.exp(np.maximum(log - log.max(axis=(2, 3), keepdims=True), _LOG_FLOOR))
+        pull = (weight * gap * (scales * variance / total)).sum(axis=(2, 3)) / weight.sum(
+            axis=(2, 3)
+        )
         return np.asarray(measured - pull - self.count[:, None])
 
     def all_within(

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.option import Option
+from fedfreq.privacy.accounting import Moves
 from fedfreq.privacy.noise import tail
 from fedfreq.protocols.workload import Workload
 from fedfreq.summation import Layout
@@ -43,6 +44,7 @@ class Setting:
     salt:               public randomness of this query, for hashes
     variance_inflation: a round's noise variance with no dropouts, over the accounted one
     single_item:        the data's layout gives each user one row, so a bound of 1 loses nothing
+    pilot_asks_all:     a pilot asks the users of every cohort, so its cost adds to theirs
     """
 
     options: SimpleNamespace
@@ -51,6 +53,7 @@ class Setting:
     salt: int = 0
     variance_inflation: float = 1.0
     single_item: bool = False
+    pilot_asks_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,8 @@ class Estimate:
     """What an estimator returns. Arrays are (items,), in the domain's order.
 
     Frequencies are shares of ``users``: everyone in the sums, the pilot included. Means are
-    scaled to [-1, 1]. Intervals are 95%. ``facts`` go to run.json, and ``warnings`` are shown
-    above the results.
+    scaled to [-1, 1]. Intervals are 95%. At most 5% of the items ``detected`` are held by nobody.
+    ``facts`` go to run.json, and ``warnings`` are shown above the results.
     """
 
     users: float
@@ -97,6 +100,7 @@ class Estimate:
     mean_high: Floats | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    detected: Bools | None = None
 
 
 Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
@@ -156,6 +160,19 @@ class Protocol(ABC):
         return False
 
     @classmethod
+    def splits_budget(cls, setting: Setting) -> bool:
+        """Whether its pilot would rather ask every user, for a share of their budget.
+
+        It does so where nodes can be asked twice, and ``setting.pilot_asks_all`` then says so.
+        """
+        return False
+
+    @classmethod
+    def broken_promise(cls, setting: Setting, estimate: Estimate) -> str | None:
+        """How the estimate falls short of what the options asked for, if it shows that it does."""
+        return None
+
+    @classmethod
     @abstractmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
         """Step from the rounds so far, failed ones included, to the next; None ends the query.
@@ -198,8 +215,17 @@ class Protocol(ABC):
         """Return the (length,) int64 sum of the users' vectors, without the noise of ``noise``."""
 
     def noise(self) -> Floats | None:
-        """(length,) variance of the Skellam noise that a round's sum must hold, if any."""
+        """(length,) variance of the noise that a round's sum must hold, if any."""
         return None
+
+    @property
+    def noise_dispersion(self) -> float:
+        """The noise's shape, from 0 (Skellam) to 1 (discrete Laplace)."""
+        return 0.0
+
+    def moves(self, adjacency: str) -> tuple[Moves, ...]:
+        """The sensitivity under ``noise``, if the cost follows from that alone."""
+        return ()
 
     @abstractmethod
     def cost(self, delta: float, adjacency: str) -> Cost:
@@ -238,4 +264,6 @@ class Protocol(ABC):
         if (variance := self.noise()) is None:
             return 0, 0
         chance = _WRAP_CHANCE / len(variance)
-        return tail(inflation * variance[0], chance), tail(inflation * variance[1:].max(), chance)
+        variances = variance[0], variance[1:].max()
+        count, cell = (tail(v, self.noise_dispersion, inflation, chance) for v in variances)
+        return count, cell

@@ -6,6 +6,9 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats
+from fedfreq.protocols.bounding import TOPS, keep_chance
+from fedfreq.protocols.histogram import Histogram
+from fedfreq.protocols.losses import Losses
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +35,35 @@ class Workload:
         merged = np.bincount(level, items[held]).astype(float)
         return cls(users, np.bincount(level, (share * items)[held]) / merged, merged, size, part)
 
-    def holders(self, bound: float = np.inf) -> Floats:
+    def holders(self, bound: int | None = None) -> Floats:
         """(levels,) the users who hold an item, and keep it under the bound."""
         holds = np.minimum(np.outer(self.share, self.size), 1)
-        return np.asarray(self.users * holds @ (self.part * np.minimum(bound / self.size, 1)))
+        return np.asarray(self.users * holds @ (self.part * self._keeps(bound)))
 
-    def lost(self, bound: float, kept: Floats) -> Floats:
+    def lost(self, bound: int, kept: Floats) -> Floats:
         """The holders that items of these ``kept`` counts have lost to the bound."""
         holders = self.holders(bound)
         lost = np.append(0, self.holders() - holders)
         return np.asarray(np.interp(kept, np.append(0, holders), lost))
 
-    def pairs(self, bound: float = np.inf) -> float:
-        return float(self.users * self.part @ np.minimum(self.size, bound))
+    def pairs(self, bound: int | None = None) -> float:
+        return float(self.users * self.part @ (self.size * self._keeps(bound)))
 
-    def companions(self, bound: float) -> float:
+    def loss(self, bound: int) -> float:
+        """The holders that an item would lose to the bound if everyone held it."""
+        return float(self.users * self.part @ (1 - self._keeps(bound)))
+
+    def losses(self, bound: int, domain_size: int, loss_sd: float, bin_sd: float) -> Losses:
+        """What a query would measure of the bound's cost, under that noise."""
+        bins = np.searchsorted(TOPS[:-1], np.rint(self.size))
+        users = np.bincount(bins, self.users * self.part, len(TOPS)).astype(float)
+        histogram = Histogram.within(domain_size, TOPS, users, bin_sd)
+        return Losses(bound, self.users, histogram, self.loss(bound), loss_sd)
+
+    def companions(self, bound: int) -> float:
         """How many other pairs the user of a typical pair keeps."""
         kept = np.minimum(self.size, bound)
         return float(self.part @ (kept * (kept - 1)) / max(self.part @ kept, 1e-12))
+
+    def _keeps(self, bound: int | None) -> Floats:
+        return keep_chance(self.size, bound) if bound else np.ones(len(self.size))

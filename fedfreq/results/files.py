@@ -41,7 +41,7 @@ def read_result(folder: Path) -> tuple[pyarrow.Table, dict[str, Any]]:
     """The estimates, with the truth's columns if there are any, and run.json."""
     try:
         info = json.loads((folder / RUN).read_bytes())
-        if info["format"] != FORMAT:
+        if info["format"] not in (1, FORMAT):
             raise ValueError(f"format {info['format']} needs a newer fedfreq")
         if not (folder / ESTIMATES).exists():
             raise ValueError(f"the run's status is {info['status']}")

@@ -17,7 +17,7 @@ SPREADSHEET = "estimates.csv"
 TRUTH = "truth.parquet"
 WORLD = "simulation.json"
 SAVED_QUERY = "rounds/query.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @contextmanager

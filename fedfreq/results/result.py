@@ -16,6 +16,7 @@ import numpy as np
 import fedfreq
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
+from fedfreq.errors import TargetMissedError
 from fedfreq.protocols.base import Estimate
 from fedfreq.results import text
 
@@ -56,7 +57,8 @@ class Result:
         for name, column in columns.items():
             values = np.full(len(order), np.nan) if column is None else column[order]
             table[name] = pyarrow.array(values, "float64", mask=np.isnan(values))
-        return pyarrow.table(table)
+        detected = [None] * len(order) if estimate.detected is None else estimate.detected[order]
+        return pyarrow.table(table | {"detected": pyarrow.array(detected, "bool")})
 
     def to_pandas(self) -> pandas.DataFrame:
         return self.table().to_pandas()
@@ -68,6 +70,14 @@ class Result:
             from fedfreq.results.files import write_result
 
             write_result(self.table(with_truth=True), self.info, folder)
+
+    def checked(self) -> Result:
+        """The result, unless it shows that a promised accuracy was missed."""
+        if missed := self.info["target_missed"]:
+            error = TargetMissedError(f"{missed} `fedfreq decode` still gives the estimates.")
+            error.result = self
+            raise error
+        return self
 
     def __repr__(self) -> str:
         return "\n".join([*self._above(), *text.aligned(self._top()), "", *self._below()])

@@ -17,12 +17,14 @@ _CLEANING = {
 def warnings(info: Mapping[str, Any]) -> list[str]:
     """What a reader must know before the numbers."""
     lines = [f"Not private. {reason}" for reason in info["not_private_because"]]
-    left_out = info.get("simulation", info).get("pairs_left_out") or 0
-    if left_out > _NOTABLE:
+    left_out = info.get("pairs_left_out") or 0
+    low, high = left_out if isinstance(left_out, list) else (left_out, left_out)
+    if low > _NOTABLE:
+        share = " to ".join(dict.fromkeys((f"{low:.0%}", f"{high:.0%}")))
         lines.append(
-            f"Warning: the bound of {info['max_items']} a user left out {left_out:.0%} of the "
-            "pairs, which can bias the frequencies. "
-            "A higher --max-items keeps more, and adds noise."
+            f"Warning: the bound of {info['max_items']} a user left out {share} of the pairs, so "
+            "estimates may be low and intervals are wide. A higher --max-items keeps more, and "
+            "adds noise."
         )
     return lines + [f"Warning: {warning}" for warning in info["warnings"]]
 

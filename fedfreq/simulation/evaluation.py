@@ -16,7 +16,7 @@ COVERED = 200
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """Uncapped (items,) frequencies, and scaled means that are NaN where nobody holds the item."""
+    """Uncapped (items,) frequencies, and scaled means that are NaN where the item has no value."""
 
     users: int
     frequency: Floats
@@ -26,7 +26,7 @@ class Truth:
     @classmethod
     def of(cls, groups: Iterable[Users], items: int, bound: int | None = None) -> Self:
         users, over, has_values = 0, 0.0, False
-        holders, values = np.zeros((2, items))
+        holders, valued, values = np.zeros((3, items))
         for group in groups:
             users += group.total
             count = 1 if group.count is None else group.count
@@ -37,8 +37,12 @@ class Truth:
             if group.value is not None:
                 has_values = True
                 weighted = group.value if weight is None else group.value * weight
+                known = np.ones(len(group.item)) if group.missing is None else ~group.missing
+                valued += np.bincount(
+                    group.item, known if weight is None else known * weight, items
+                )
                 values += np.bincount(group.item, weighted, items)
-        mean = np.divide(values, holders, out=np.full(items, np.nan), where=holders > 0)
+        mean = np.divide(values, valued, out=np.full(items, np.nan), where=valued > 0)
         left_out = over / max(float(holders.sum()), 1)
         return cls(users, holders / max(users, 1), mean if has_values else None, left_out)
 

@@ -47,9 +47,9 @@ def run(
             query = simulated.collect(simulation, grid, folder, progress=progress)
         progress("estimating", 1)
         result = account.read(query)
-        simulated.add_truth(result, simulation, query.rounds)
+        simulated.add_truth(result, simulation, query)
         result.finish(engine, began, folder)
-    return result
+    return result.checked()
 
 
 def _engine(simulation: Simulation) -> str:

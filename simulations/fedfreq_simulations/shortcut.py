@@ -21,7 +21,7 @@ from fedfreq_strategies.query import Query, Round
 def run(data: Any, **options: Any) -> Result:
     """Like `fedfreq_simulations.run`, without files."""
     simulation = Simulation(data, Options.of(options))
-    return read(simulation, collect(simulation))
+    return read(simulation, collect(simulation)).checked()
 
 
 def collect(simulation: Simulation) -> Query:
@@ -36,7 +36,7 @@ def read(simulation: Simulation, query: Query, estimator: str | None = None) -> 
     began = time.perf_counter()
     result = account.read(query, estimator)
     result.finish("shortcut", began, None)
-    simulated.add_truth(result, simulation, query.rounds)
+    simulated.add_truth(result, simulation, query)
     return result
 
 

@@ -25,14 +25,13 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
     summed = [past for past in rounds if not past.failure]
     if all(past.cohort == PILOT for past in summed):
         raise RoundFailedError("no round released a sum: " + "; ".join(_failures(rounds)[:3]))
-    reader, sums = estimator_named(protocol, name), [past.sum for past in summed]
+    reader, sums = estimator_named(protocol, name), [past.sum for past in query.counted(rounds)]
     if cohort is not None and "only" in inspect.signature(reader).parameters:
         reader = partial(reader, only=cohort)  # type: ignore[call-arg]
-        sums = [past.sum for past in query.rounds if not past.failure]
+        sums = [past.sum for past in query.counted(query.rounds)]
     estimate = reader(sums, query.domain)
+    missed = cohort is None and protocol.broken_promise(query.setting, estimate)
     nodes = len(nodes_in(summed))
-    # A node that gave only its pilot's tenth of the users does not pass for counted.
-    whole = [past for past in summed if past.config.part != "pilot"]
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
     handshake = HandshakeRequest.opening(query.id, query.options, query.domain)
     upload = sum(past.upload for past in summed) / nodes + HandshakeResponse.SIZE
@@ -45,7 +44,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         **query.guarantee().as_json(),
         "users": round(estimate.users),
         "nodes": asked,
-        "nodes_counted": len(nodes_in(whole)),
+        "nodes_counted": len(nodes_in(query.counted(rounds))),
         "rounds": query.setting.cohorts,
         "pilot": PILOT in query.cohorts,
         "items": len(query.domain),
@@ -58,7 +57,8 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "download_bytes_per_node": round(download),
         "domain_bytes": len(query.domain.as_bytes),
         "seconds": None,
-        "warnings": [*_failures(rounds), *estimate.warnings],
+        "warnings": [*_failures(rounds), *estimate.warnings, *filter(None, [missed])],
+        "target_missed": missed or None,
         "query": query.id,
         "round_details": [_details(past) for past in rounds],
         "missing_node_ids": {past.name: past.missing for past in rounds if past.missing},

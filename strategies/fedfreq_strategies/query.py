@@ -13,7 +13,7 @@ from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
 from fedfreq.privacy.guarantee import Guarantee
-from fedfreq.privacy.noise import skellam
+from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
 from fedfreq.randomness import generator
 
@@ -63,7 +63,8 @@ class Round:
         """The round with its sum: noised if that is central, and only then checked for wrapping."""
         config = self.config
         if config.central and (variance := config.protocol.noise()) is not None:
-            total = total + skellam(variance, generator(config.seed, "central", config.index))
+            rng = generator(config.seed, "central", config.index)
+            total = total + draw(variance, config.protocol.noise_dispersion, 1.0, rng)
         try:
             inflation = cohorts.most_inflation(config.cohort, config.central)
             total = config.protocol.unwrapped(total, config.layout, inflation)
@@ -84,7 +85,8 @@ class Query:
     """``cohorts`` maps 0, 1, ... and perhaps PILOT to node labels.
 
     ``about`` holds what the caller knows of the data: `single_item`, `public_domain`, and anything
-    else that must be the same when the query resumes.
+    else that must be the same when the query resumes. A ``pilot`` has its own "nodes", takes some
+    "users" of every node, or asks "all" users.
     """
 
     id: str
@@ -92,7 +94,7 @@ class Query:
     domain: Domain
     about: Mapping[str, Any]
     cohorts: dict[int, Ints]
-    pilot_takes_users: bool = False
+    pilot: str = "nodes"
     rounds: list[Round] = field(default_factory=list)
 
     @classmethod
@@ -108,11 +110,15 @@ class Query:
         rng = generator(query_id if options.seed is None else options.seed, "cohorts")
         main = cohorts.split(groups, options, rng)
         query = cls(query_id, options, domain, about, dict(enumerate(main)))
-        if options.protocol_class.wants_pilot(query.setting):
+        if (protocol := options.protocol_class).wants_pilot(query.setting):
             apart = cohorts.set_aside_pilot(main, options)
-            pilot, main = apart or (np.concatenate(main), main)
-            pseudonyms = {PILOT: pilot, **dict(enumerate(main))}
-            query = cls(query_id, options, domain, about, pseudonyms, pilot_takes_users=not apart)
+            kind = "nodes" if apart else "users"
+            if protocol.splits_budget(query.setting) and (len(main) == 1 or not apart):
+                kind, apart = "all", None
+            first, main = apart or (np.concatenate(main), main)
+            query = cls(
+                query_id, options, domain, about, {PILOT: first, **dict(enumerate(main))}, kind
+            )
         for size in {len(pseudonyms) for pseudonyms in query.cohorts.values()}:
             cohorts.threat_model(size, options)
         return query
@@ -129,6 +135,7 @@ class Query:
             salt=int(rng.integers(2**63)),
             variance_inflation=cohorts.most_inflation(first, options.noise == "central"),
             single_item=bool(self.about.get("single_item")),
+            pilot_asks_all=self.pilot == "all",
         )
 
     def next_round(self) -> Round | None:
@@ -147,7 +154,7 @@ class Query:
             index=len(self.rounds),
             name=options.protocol,
             parameters=field_values(ask.protocol),
-            part=part if self.pilot_takes_users else "all",
+            part=part if self.pilot == "users" else "all",
             central=central,
             delta=options.delta,
             adjacency=options.adjacency,
@@ -158,12 +165,24 @@ class Query:
         )
 
     def spent(self) -> Cost:
-        """Cohorts hold different users; the rounds of one cohort add up."""
+        """The rounds that ask one user add up. Cohorts hold different users."""
         totals = {cohort: np.zeros(2) for cohort in self.cohorts}
         for past in self.rounds:
             if past.asked:
                 totals[past.cohort] += astuple(past.config.cost(past.config.adjacency))
-        return Cost(*np.max(list(totals.values()), axis=0).tolist())
+        common = totals.pop(PILOT) if self.pilot == "all" else 0
+        return Cost(*(common + np.max(list(totals.values()), axis=0)).tolist())
+
+    def counted(self, rounds: Sequence[Round]) -> list[Round]:
+        """Those of the ``rounds`` whose users the answer is about, each user in one cohort.
+
+        A pilot's users count only if they are its own, and the other rounds can speak for them.
+        They cannot for those of a node that gave only its pilot's share, or only the rest.
+        """
+        summed = [past for past in rounds if not past.failure]
+        main = [past for past in summed if past.cohort != PILOT]
+        same = np.array_equal(nodes_in(main), nodes_in(set(summed) - set(main)))
+        return summed if self.pilot == "nodes" or (self.pilot == "users" and same) else main
 
     def guarantee(self) -> Guarantee:
         threat_models = [past.config.cohort for past in self.rounds]

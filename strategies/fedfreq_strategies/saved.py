@@ -41,7 +41,7 @@ def save_query(query: Query, out: Path) -> None:
         "domain": query.domain.digest,
         "about": dict(query.about),
         "cohorts": {cohort: pseudonyms.tolist() for cohort, pseudonyms in query.cohorts.items()},
-        "pilot_takes_users": query.pilot_takes_users,
+        "pilot": query.pilot,
     }
     with replacing(path) as draft:
         draft.write_text(json.dumps(description), "utf-8")
@@ -62,17 +62,15 @@ def load_query(out: Path) -> Query:
         saved = json.loads(path.read_bytes())
         if saved["format"] not in (1, FORMAT):
             raise ValueError(f"format {saved['format']} needs a newer fedfreq")
-        current = saved["format"] == FORMAT
+        saved = saved if saved["format"] == FORMAT else migration.query(saved)
         domain = Domain.from_bytes(path.with_name("domain.json").read_bytes())
         if domain.digest != saved["domain"]:
             raise ValueError("domain.json has been changed")
         cohorts = {
             int(c): np.array(pseudonyms, np.int64) for c, pseudonyms in saved["cohorts"].items()
         }
-        options = Options.of(saved["options"] if current else migration.options(saved["options"]))
-        query = Query(
-            saved["id"], options, domain, saved["about"], cohorts, saved["pilot_takes_users"]
-        )
+        options = Options.of(saved["options"])
+        query = Query(saved["id"], options, domain, saved["about"], cohorts, saved["pilot"])
         for index in range(len(list(path.parent.glob("round-*.npz")))):
             query.rounds.append(_load_round(_round_path(out, index), query.id, index))
     except (OSError, EOFError, KeyError, ValueError, MalformedError, zipfile.BadZipFile) as error:

@@ -74,7 +74,7 @@ def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
                 settings[name] = str(_absolute(name, str(settings[name])))
         result = (_simulate if simulating else _deploy)(grid, settings, folder)
         result.finish("flower-simulation" if simulating else "flower", began, folder)
-    return result
+    return result.checked()
 
 
 def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
@@ -98,7 +98,7 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
         )
     query = simulated.collect(simulation, grid, folder, simulation.describe())
     result = account.read(query)
-    simulated.add_truth(result, simulation, query.rounds)
+    simulated.add_truth(result, simulation, query)
     if pair and not options.local:
         result.info["warnings"].append(_TWO_NODES)
     return result

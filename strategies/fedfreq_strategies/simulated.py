@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 from flwr.serverapp import Grid
 
-from fedfreq.configs import PARTS
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.results.folder import SAVED_QUERY, WORLD, write_json
@@ -86,20 +85,12 @@ def collect(
 
 def counted_users(simulation: Simulation, rounds: Sequence[Round]) -> list[Users]:
     """Everyone in the sums of ``rounds``, each once."""
-    nodes = {part: nodes_in(past for past in rounds if past.config.part == part) for part in PARTS}
-    both = np.intersect1d(nodes["pilot"], nodes["rest"])
-    nodes = {part: np.setdiff1d(pseudonyms, both) for part, pseudonyms in nodes.items()}
-    nodes["all"] = np.union1d(nodes["all"], both)
-    return [
-        users
-        for part, pseudonyms in nodes.items()
-        if len(pseudonyms)
-        for users in simulation.asked(part, pseudonyms)
-    ]
+    parts = {past.config.part for past in rounds}
+    return simulation.asked("rest" if parts == {"rest"} else "all", nodes_in(rounds))
 
 
-def add_truth(result: Result, simulation: Simulation, rounds: Sequence[Round]) -> None:
-    counted = counted_users(simulation, rounds)
+def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
+    counted = counted_users(simulation, query.counted(query.rounds))
     result.truth = Truth.of(counted, len(result.domain), result.info.get("max_items"))
     result.info["simulation"] = {
         "private": False,

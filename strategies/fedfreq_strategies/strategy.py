@@ -61,7 +61,7 @@ class FedFreq(Strategy):
             self.summary()
             result = account.read(self.collect(grid, folder=folder))
             result.finish("flower", began, folder)
-        return result
+        return result.checked()
 
     def collect(self, grid: Grid, **context: Any) -> Query:
         """Run the hooks until the query ends, and return its sums. ``context`` is Collection's."""
@@ -82,7 +82,7 @@ class FedFreq(Strategy):
         """The estimates of the query that the hooks have finished."""
         if self._query is None:
             raise InputError("the query has not finished: give Flower's loop more rounds")
-        return account.read(self._query)
+        return account.read(self._query).checked()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
-from fedfreq.protocols.bounding import Histogram
+from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local.counts import flip_odds
 from fedfreq.users import Users
 
@@ -95,7 +95,7 @@ class Sizes:
 
     def left_out(self, bound: int) -> float:
         """The share of all pairs that the cap drops."""
-        return self.histogram.left_out(bound) or 0.0
+        return 1 - self.histogram.pairs(bound) / self.histogram.pairs()
 
     def best_bound(self, variance: Callable[[int, float], float]) -> int:
         """The cap of least squared error, given a key's ``variance(bound, users)``.

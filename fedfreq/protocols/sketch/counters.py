@@ -1,111 +1,128 @@
-"""The few noised cells before a sketch's table, which show what the table leaves out."""
+"""Reads the auxiliary counters: how many users there are, and what the table leaves out."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.base import RoundSum
-from fedfreq.protocols.bounding import TOPS, Histogram
-from fedfreq.protocols.sketch.mechanism import (
-    CLIPPED,
-    OUTSIDE,
-    SIZES,
-    USERS,
-    CountSketch,
-    counter_cells,
-)
+from fedfreq.protocols.base import PILOT, RoundSum
+from fedfreq.protocols.bounding import TOPS
+from fedfreq.protocols.histogram import Histogram
+from fedfreq.protocols.losses import Losses
+from fedfreq.protocols.sketch.mechanism import CountSketch
 
-_BINS = Histogram(TOPS, np.zeros(len(TOPS)))
-SIZE_TOPS, SIZE_BOTTOMS, TYPICAL_SIZES = TOPS, _BINS.bottoms, _BINS.typical
-_NOTABLE = 0.05
+_NOTABLE, _CLEAR = 0.05, 3.0  # a flag is a warning from this share, and this many deviations
+_FEW_USERS = 4.0  # deviations of their own count
+_MOST = 2.5  # deviations above the count, for a limit on the number of users
+_WARNINGS = {
+    "outside": "of the rows are outside the domain: check the list.",
+    "clipped": "of the values were clipped: check the range.",
+    "missing": "of the rows have no usable value, and count toward the frequencies only.",
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Counters:
-    """The tallies of some rounds, added up. Each ``*_sd`` is the noise in one such number.
+    """The counters of some rounds, added up. Each ``*_sd`` is the noise in one such number."""
 
-    sizes: (bins,) users in each size bin; None if the rounds did not ask
-    """
+    sums: Sequence[RoundSum[CountSketch]]
 
-    users: float
-    users_sd: float
-    outside: float
-    clipped: float
-    flags_sd: float
-    sizes: Floats | None
-    sizes_sd: float
-    bound: int
-    values: bool
+    @property
+    def sketch(self) -> CountSketch:
+        return self.sums[-1].protocol
 
-    @classmethod
-    def of(cls, sums: Sequence[RoundSum[CountSketch]]) -> Self:
-        last = sums[-1].protocol
-        sizes = all(s.protocol.sizes for s in sums)
-        total = np.sum([s.total[: counter_cells(sizes)] for s in sums], axis=0, dtype=float)
+    @property
+    def users(self) -> float:
+        return max(self._users[0], 1.0)
 
-        def sd(name: str) -> float:
-            return math.sqrt(sum(getattr(s.protocol, name) * s.variance_inflation for s in sums))
+    @property
+    def users_sd(self) -> float:
+        return math.sqrt(self._users[1])
 
-        return cls(
-            users=max(float(total[USERS]), 1.0),
-            users_sd=sd("users_variance"),
-            outside=float(total[OUTSIDE]),
-            clipped=float(total[CLIPPED]),
-            flags_sd=sd("flags_variance"),
-            sizes=total[SIZES:] if sizes else None,
-            sizes_sd=sd("sizes_variance"),
-            bound=last.bound,
-            values=last.values,
-        )
+    @cached_property
+    def histogram(self) -> Histogram:
+        """Where the layout gives each user one item, it has the users inside the domain."""
+        if self.sketch.sizes:
+            counted = sum(s.total[s.protocol.parts["sizes"]].astype(float) for s in self.sums)
+            users, sd = np.asarray(counted), self._sd("sizes_variance")
+            return Histogram.within(self.sketch.domain_size, TOPS, users, sd)
+        outside, sd = self._total("outside"), self._sd("flags_variance")
+        inside = self.users - outside * (outside > _CLEAR * sd)
+        return Histogram(TOPS[:1], np.array([inside]), math.hypot(sd, self.users_sd))
 
-    def believed_sizes(self) -> Floats:
-        """(bins,) ``sizes`` up to the last bin that stands out from the noise, and one more.
+    @cached_property
+    def losses(self) -> Losses | None:
+        """Of rounds with one bound; None if nobody can be past it."""
+        sketch, users = self.sketch, self.users + _MOST * self.users_sd
+        if not sketch.sizes or sketch.bound >= sketch.domain_size:
+            return None
+        if not sketch.extended:
+            return Losses.of_histogram(sketch.bound, users, self.histogram)
+        # Each row has a copy of the overflow counter.
+        overflows = sum(s.total[s.protocol.parts["overflow"]].mean() for s in self.sums)
+        noise = sum(_table_noise(s) / s.protocol.rows for s in self.sums)
+        return Losses.of_overflows(sketch.bound, users, self.histogram, overflows, math.sqrt(noise))
 
-        Noise in a far bin would otherwise pass for thousands of pairs.
+    def users_by_round(self) -> Floats:
+        """(rounds,) with the cohorts drawn toward their mean, as far as they differ by noise alone.
+
+        Rounds are weighed by their users, and noise in those weights would bias every count down.
         """
-        assert self.sizes is not None
-        clear = np.flatnonzero(self.sizes > 4 * self.sizes_sd)
-        believed = np.maximum(self.sizes, 0)
-        if len(clear) and clear[-1] == 0:
-            believed[1] *= believed[1] > 2 * self.sizes_sd
-        believed[clear[-1] + 2 if len(clear) else 0 :] = 0
-        return believed
+        users, variance = np.array([_users(s) for s in self.sums]).T
+        main = np.array([s.cohort != PILOT for s in self.sums])
+        if main.sum() > 1 and (seen := users[main].var(ddof=1)):
+            mean, real = users[main].mean(), max(1 - variance[main].mean() / seen, 0)
+            users[main] = mean + real * (users[main] - mean)
+        return np.asarray(np.maximum(users, 1))
 
-    def pairs(self, bound: float = math.inf) -> float:
-        """About how many pairs the users hold, counting at most ``bound`` of each."""
-        return Histogram(TOPS, self.believed_sizes()).pairs(bound)
-
-    def pairs_left_out(self) -> float | None:
-        """The share of pairs that the cap dropped; None where the noise hides it."""
-        if self.sizes is None:
-            return 0.0
-        return Histogram(TOPS, self.believed_sizes()).left_out(self.bound)
+    def pairs_left_out(self) -> float | list[float]:
+        return self.losses.left_out() if self.losses else 0.0
 
     def facts(self) -> dict[str, Any]:
-        facts = {
-            "pairs_left_out": self.pairs_left_out(),
-            "outside_share": self._share(self.outside),
-        }
-        return facts | ({"clipped_share": self._share(self.clipped)} if self.values else {})
+        return {f"{flag}_share": self._share(flag) for flag in self._flags}
 
     def warnings(self) -> tuple[str, ...]:
-        found = []
-        if self.users < 4 * self.users_sd:
-            found.append("There are too few users to stand out from the noise at this epsilon.")
-        if self._notable(self.outside):
-            share = self._share(self.outside)
-            found.append(f"About {share:.0%} of the rows are outside the domain: check the list.")
-        if self.values and self._notable(self.clipped):
-            share = self._share(self.clipped)
-            found.append(f"About {share:.0%} of the values were clipped: check the range.")
+        least = max(_NOTABLE * self.users, _CLEAR * self._sd("flags_variance"))
+        raised = (flag for flag in self._flags if self._total(flag) > least)
+        found = [f"About {self._share(flag):.0%} {_WARNINGS[flag]}" for flag in raised]
+        if self.users < _FEW_USERS * self.users_sd:
+            found.insert(0, "There are too few users to stand out from the noise at this epsilon.")
         return tuple(found)
 
-    def _share(self, flagged: float) -> float:
-        return min(max(flagged / self.users, 0.0), 1.0)
+    @property
+    def _flags(self) -> list[str]:
+        return list(_WARNINGS)[: self.sketch.slots_per_item]
 
-    def _notable(self, flagged: float) -> bool:
-        return flagged > max(_NOTABLE * self.users, 3 * self.flags_sd)
+    @cached_property
+    def _users(self) -> list[float]:
+        """The count and its variance."""
+        return list(map(float, np.sum([_users(s) for s in self.sums], axis=0)))
+
+    def _total(self, part: str) -> float:
+        return float(sum(s.total[s.protocol.parts[part]].sum() for s in self.sums))
+
+    def _sd(self, variance: str) -> float:
+        return math.sqrt(
+            sum(getattr(s.protocol, variance) * s.variance_inflation for s in self.sums)
+        )
+
+    def _share(self, flag: str) -> float:
+        return min(max(self._total(flag) / self.users, 0.0), 1.0)
+
+
+def _users(ended: RoundSum[CountSketch]) -> tuple[float, float]:
+    """A round's users and the variance of that. With padding, the table counts them again."""
+    sketch, counted = ended.protocol, float(ended.total[0])
+    if sketch.count_variance < sketch.users_variance:
+        cells = [ended.total[sketch.parts[part]] for part in ("table", "overflow", "padding")]
+        again = sum(map(np.sum, cells)) / sketch.contributions
+        counted += (again - counted) * (1 - sketch.count_variance / sketch.users_variance)
+    return counted, sketch.count_variance * ended.variance_inflation
+
+
+def _table_noise(ended: RoundSum[CountSketch]) -> float:
+    return ended.protocol.table_variance * ended.variance_inflation

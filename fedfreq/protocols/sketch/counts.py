@@ -8,6 +8,9 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.protocols.sketch.prior import Z95, Observations
 
+_CERTAIN = 0.03  # a count's variance, below which the next whole number is 3 deviations away
+_SLACK = 0.25  # an end that passes a whole number by less is rounded back to it
+
 
 @dataclass(frozen=True, eq=False)
 class Counts:
@@ -22,17 +25,23 @@ class Counts:
         """Posterior means. A count is whole, so one that is all but certain is rounded."""
         mean, variance = observed.moments()
         low, high = observed.interval()
-        # No number of items can teach the prior to tell 0 from a count far below the noise.
-        low = np.where(low**2 < observed.variance / 4, 0, low)
-        certain = (variance < 0.03) & (observed.variance < 0.03)
+        certain = (variance < _CERTAIN) & (observed.variance < _CERTAIN)
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
-        return cls(mean, mean - low, high - mean)
+        return cls.between(mean, low, high)
+
+    @classmethod
+    def between(cls, value: Floats, low: Floats, high: Floats) -> Self:
+        return cls(value, value - low, high - value)
+
+    @property
+    def ends(self) -> tuple[Floats, Floats]:
+        return self.value - self.below, self.value + self.above
 
     def whole(self) -> Self:
         """With the ends at whole numbers, where the true count must be."""
         low, high = (
-            np.floor(self.value - self.below + 0.25),
-            np.ceil(self.value + self.above - 0.25),
+            np.floor(self.value - self.below + _SLACK),
+            np.ceil(self.value + self.above - _SLACK),
         )
         return type(self)(self.value, (self.value - low).clip(0), (high - self.value).clip(0))
 
@@ -46,5 +55,5 @@ class Counts:
     def sampled(self, unseen: float) -> Self:
         """With the error of having seen all but the share ``unseen`` of each count (Wilson)."""
         skew = Z95**2 * unseen / 2
-        root = np.sqrt(2 * skew * self.value + skew**2)
+        root = np.sqrt(2 * skew * self.value.clip(0) + skew**2)
         return self.widened(root - skew, root + skew)

@@ -25,18 +25,24 @@ _EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exac
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
 _PILOT_CELLS, _MOST_PILOT_CELLS = 2048, 100_000
 _NOISELESS_PILOT_BOUND = 64
+_BUDGET_SHARE = 0.08  # of a pilot that asks everyone: the rounds' noise rises by as much
+# A pilot's shares for its counters. With a table, the histogram takes half if it chooses the bound.
+_COUNTERS_ONLY = {"sizes": 0.88, "users": 0.11, "flags": 0.01}
+_CHOOSING, _CHECKING = 0.45, 0.2
+_TYPICAL, _CAUTIOUS = 0.5, 0.8  # which of the workloads that fit the pilot to size for
 _WORKLOADS = 32  # how many readings of the pilot a target is checked against
 
 
 class Design:
     """Sizes the sketch by the forecast of the joint decoder's error."""
 
-    default_rows = 7  # at equal cells and epsilon, more rows gain little and cost time and clipping
+    default_rows = 7  # the most that are tried: more gain little, and cost time and clipping
+    splits_budget = True
 
     def __init__(self, kind: type[CountSketch], setting: Setting) -> None:
         self.kind, self.setting, self.options = kind, setting, setting.options
         self.noised = math.isfinite(self.options.epsilon)
-        self.slots = len(setting.domain) * (2 if setting.domain.has_values else 1)
+        self.slots = len(setting.domain) * (3 if setting.domain.has_values else 1)
         self.highest_bound = min(len(setting.domain), MAX_BOUND)
         widest = MAX_CELLS // (self.options.width or 1)
         self.rows: int = self.options.rows or min(self.default_rows, widest)
@@ -53,14 +59,16 @@ class Design:
     def wants_pilot(self) -> bool:
         if self.options.target_error or self.known_bound is None:
             return True
-        # A pilot cannot repay itself on a domain that is hardly larger than its own sketch.
+        return self._needs_table
+
+    @property
+    def _needs_table(self) -> bool:
+        # A pilot's table cannot repay itself on a domain that is hardly larger.
         return not self.options.width and self.slots > 2 * self._pilot_cells
 
     def next_round(self, past: Sequence[RoundSum[CountSketch]]) -> Ask[CountSketch] | None:
         if not past and self.wants_pilot:
-            # A pilot that has to choose the bound spends half of its budget on the histogram.
-            share = 0.1 if self.known_bound else 0.5
-            return Ask(self.sketch(PILOT, *self._pilot_shape, self._pilot_bound, share), PILOT)
+            return Ask(self._pilot(), PILOT)
         cohort = past[-1].cohort + 1 if past else 0
         if cohort == self.setting.cohorts:
             return None
@@ -71,22 +79,31 @@ class Design:
         return Ask(self._salted(sketch, cohort), cohort)
 
     def sketch(
-        self, cohort: int, rows: int, width: int, bound: int, sizes_share: float = 0.02
+        self, cohort: int, rows: int, width: int, bound: int, **shares: float
     ) -> CountSketch:
         """The noised sketch of one round: dense when that is no larger than rows x width."""
         options, domain, dense = self.options, self.setting.domain, self.slots <= rows * width
         shape = (1, self.slots) if dense else (rows, width)
-        sizes = not self.setting.single_item
-        sketch = self.kind(len(domain), *shape, bound, dense, domain.has_values, sizes)
-        sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, sizes_share)
+        share = _BUDGET_SHARE if cohort == PILOT else 1 - _BUDGET_SHARE
+        sizes, share = not self.setting.single_item, share if self.setting.pilot_asks_all else 1.0
+        sketch = self.kind(len(domain), *shape, bound, dense, domain.has_values, sizes, share=share)
+        sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, **shares)
         return self._salted(sketch, cohort)
 
     def sizer(self, workload: Workload, first: RoundSum[CountSketch] | None = None) -> Sizer:
         """For the rounds after the pilot ``first``."""
-        setting, shared = self.setting, self.options.hashes == "shared"
-        before = (first.protocol, PILOT_SHARE, first.variance_inflation) if first else ()
-        schedule = Schedule(setting.cohorts, setting.variance_inflation, shared, *before)
-        return Sizer(workload, schedule, partial(self.sketch, 0), self.rows)
+        setting, options = self.setting, self.options
+        schedule = Schedule(setting.cohorts, setting.variance_inflation, options.hashes == "shared")
+        if first and not setting.pilot_asks_all:
+            apart = replace(schedule, pilot=first.protocol, pilot_share=PILOT_SHARE)
+            schedule = replace(apart, pilot_inflation=first.variance_inflation)
+        return Sizer(workload, schedule, partial(self.sketch, 0), self.rows, not options.rows)
+
+    def _pilot(self) -> CountSketch:
+        if self.setting.pilot_asks_all and not (self._needs_table or self.options.target_error):
+            return self.sketch(PILOT, 0, 1, 1, **_COUNTERS_ONLY)
+        sizes = _CHECKING if self.known_bound and not self.options.target_error else _CHOOSING
+        return self.sketch(PILOT, *self._pilot_shape, self._pilot_bound, sizes=sizes)
 
     def _bound(self, sizer: Sizer) -> int:
         if self.known_bound or self.noised:
@@ -119,10 +136,12 @@ class Design:
                 "how many items each holds. Only it has been asked, so go on with --resume and no "
                 "target, or start a new run with more users or a larger --epsilon"
             )
-        sizer = self.sizer(fit.workload(1, 0.5), first)
+        sizer = self.sizer(fit.workload(1, _TYPICAL), first)
         bound = self._bound(sizer)
         if options.width:
             return sizer.build(sizer.rows, options.width, bound)
+        if not first.protocol.rows:
+            return sizer.largest(bound)
 
         # Slots well below the largest error stay hidden among the others.
         per_pair = fit.users / max(sizer.workload.pairs(bound), 1)
@@ -136,7 +155,7 @@ class Design:
             if reachable > target:
                 raise InputError(self._unreachable(forecast, reachable))
         else:
-            sketch = replace(sizer, workload=fit.workload(error * per_pair, 0.8)).ample(bound)
+            sketch = replace(sizer, workload=fit.workload(error * per_pair, _CAUTIOUS)).ample(bound)
         return self._final(sketch, sizer, first, error)
 
     def _final(
@@ -150,12 +169,11 @@ class Design:
         options, guess = self.options, FALLBACK_BOUND if self.noised else MAX_BOUND
         bound = self.known_bound or min(guess, self.highest_bound)
         if options.width or not self.wants_pilot:
-            return self.sketch(0, self.rows, options.width or MAX_CELLS, bound)
+            return self.sketch(0, self.rows, options.width or self.slots, bound)
         width = max(FALLBACK_CELLS // self.rows, clip_width(bound - 1))
         if target := options.target_error:
             width = min(bound, FALLBACK_BOUND) * published.worst_case_width(target, math.inf)
-        # These rounds then measure the histogram well enough to say what the bound left out.
-        return self.sketch(0, self.rows, width, bound, 0.02 if self.known_bound else 0.2)
+        return self.sketch(0, self.rows, width, bound)
 
     def _check_decodable(self, sketch: CountSketch) -> None:
         """The joint decoder holds every slot's place in every row of every distinct table."""
@@ -171,11 +189,14 @@ class Design:
         helps = ["more users", "a larger --epsilon"] + ["fewer --rounds"] * (
             self.setting.cohorts > 1
         )
-        if options.max_items and forecast.lost_to_bound() > reachable / 3:
+        if (
+            options.max_items
+            and forecast.workload.loss(forecast.bound) > reachable * forecast.workload.users / 3
+        ):
             helps = ["a larger --max-items"]
         elif not self.noised:
             helps = [f"--rows 1 --width {max(self.slots, 2)} and no target, which is exact"]
-        elif forecast.bound > 1 and not self.known_bound:
+        elif forecast.schedule.pilot and forecast.bound > 1 and not self.known_bound:
             helps.append(f"--max-items {forecast.bound}, under which the pilot's users count too")
         step = 10 ** (math.floor(math.log10(reachable)) - 1)
         offer = f"{math.ceil(reachable / step) * step:.2g}"
@@ -198,7 +219,7 @@ class Design:
 class TwoPhaseDesign(Design):
     """The published rule, for the published median."""
 
-    default_rows = published.ROWS
+    default_rows, splits_budget = published.ROWS, False
     _pilot_shape = published.PILOT_ROWS, published.PILOT_WIDTH
 
     def _final(

@@ -14,13 +14,20 @@ from functools import cached_property
 import numpy as np
 
 from fedfreq.arrays import Floats
+from fedfreq.privacy.noise import fourth_cumulant
 from fedfreq.protocols.accuracy import CHANCES, CountDistribution, least_limit
+from fedfreq.protocols.bounding import overflow_weight
+from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.sketch.mechanism import CountSketch
+from fedfreq.protocols.tails import Tails
 from fedfreq.protocols.workload import Workload
 
 EXACT = 0.02  # under this variance a whole count is read without error
 
-_LOSS_UNCERTAINTY = 0.4  # the relative error in reckoning an item's loss from the histogram alone
+_STEPS, _SETTLED = 200, 1e-3  # the search for the fixed point, and its relative tolerance
+_VARIANCES = 30  # the grid on which the unexplained variance is tabulated
+_ONE_READING = 0.1  # a slot with one cell has no other; this keeps its variance finite
+_UNLIKE = 0.05  # even an item that nearly all hold may be rarer among the pilot's users
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,8 @@ class Schedule:
     """How the users are asked.
 
     variance_inflation: a round's noise variance over the accounted one
-    shared:       all rounds have the same hashes, so their tables add up to one
-    pilot:        the pilot's sketch, which takes ``pilot_share`` of the users
+    shared:             all rounds have the same hashes, so their tables add up to one
+    pilot:              the sketch of a pilot that takes ``pilot_share`` of the users
     """
 
     rounds: int = 1
@@ -39,14 +46,16 @@ class Schedule:
     pilot_share: float = 0.0
     pilot_inflation: float = 1.0
 
+    def noise(self, sketch: CountSketch) -> float:
+        """The variance of a slot's measurement if nothing collided."""
+        return self.rounds * self.variance_inflation * sketch.table_variance / sketch.rows
+
 
 class Forecast:
-    """Errors of sketches that have the slots of ``sketch``, and its cap unless one is given."""
+    """Errors of sketches that have the slots of ``sketch``, and its bound."""
 
-    def __init__(
-        self, workload: Workload, schedule: Schedule, sketch: CountSketch, bound: int = 0
-    ) -> None:
-        self.workload, self.schedule, self.bound = workload, schedule, bound or sketch.bound
+    def __init__(self, workload: Workload, schedule: Schedule, sketch: CountSketch) -> None:
+        self.workload, self.schedule, self.bound = workload, schedule, sketch.bound
         self._asked = 1 - schedule.pilot_share
         self._halves = 2 if sketch.values else 1
         kept = self._asked * workload.holders(self.bound)
@@ -55,43 +64,42 @@ class Forecast:
             kept / self._halves, workload.items * self._halves, sketch.slots
         )
 
-    def noise(self, sketch: CountSketch) -> float:
-        """The variance of a slot's measurement if nothing collided."""
-        rounds, inflation = self.schedule.rounds, self.schedule.variance_inflation
-        return rounds * inflation * sketch.table_variance / sketch.rows
-
     def variance(self, sketch: CountSketch) -> float:
         """The variance of a slot's measurement when the decoder has settled."""
         if sketch.dense:
-            return self.noise(sketch)
+            return self.schedule.noise(sketch)
         cells, (grid, unexplained) = sketch.rows * sketch.width, self._unexplained
-        clipped = (
-            self.workload.pairs(self.bound)
-            * self.workload.companions(self.bound)
-            / (2 * sketch.width)
-        )
-        floor = max(self.noise(sketch) + clipped / cells, EXACT)
+        pairs = self.workload.pairs(self.bound)
+        clipped = pairs * self.workload.companions(self.bound) / (2 * sketch.width)
+        floor = max(self.schedule.noise(sketch) + clipped / cells, EXACT)
         # A slot answers each cell with what its other cells say.
         readings = sketch.rows * (1 if self.schedule.shared else self.schedule.rounds)
-        others = math.log(readings / max(readings - 1, 0.1))
+        others = math.log(readings / max(readings - 1, _ONE_READING))
         variance = math.exp(grid[-1])
-        for _ in range(200):
+        for _ in range(_STEPS):
             before = variance
             left = math.exp(np.interp(math.log(variance) + others, grid, unexplained))
             variance = floor + left / cells
-            if abs(before - variance) < 1e-3 * variance:
+            if abs(before - variance) < _SETTLED * variance:
                 break
         return variance
 
     def within(self, sketch: CountSketch) -> Callable[[float], float]:
         """The chance that every frequency is right to within a limit, as a function of that."""
         items, users = self._items, self.workload.users
-        variance = np.full(len(items.count), self._halves * self.variance(sketch))
-        # The estimator adds back what the bound took, which scales the error and rests on a model.
-        lost = self.workload.lost(self.bound, items.count / self._asked)
-        scale = 1 + lost * self._asked / np.maximum(items.count, 1)
-        error = items.errors(variance) / self._asked * scale[:, None]
-        further = self._further_variance(sketch) * scale**2 + (_LOSS_UNCERTAINTY * lost) ** 2
+        step, schedule = sketch.slots_per_item, self.schedule
+        variance, copies = (
+            step * self.variance(sketch),
+            schedule.rounds * schedule.variance_inflation,
+        )
+        cumulant = step * copies * fourth_cumulant(sketch.table_variance, sketch.dispersion)
+        tails = Tails(cumulant / sketch.rows**3 / max(variance, EXACT) ** 2)
+        count = items.count / self._asked
+        kept = (count[:, None] + items.errors(variance, tails) / self._asked).clip(0)
+        if losses := self._losses(sketch):
+            kept = losses.estimate(kept, math.sqrt(variance))
+        error = kept - (count + self.workload.lost(self.bound, count))[:, None]
+        further = self._further_variance(sketch)
         # Nothing tells apart two slots that have the same cells and signs.
         twins = 0.0 if sketch.dense else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
         chance = items.all_within(error, further, twins)
@@ -101,21 +109,31 @@ class Forecast:
     def largest_error(self, sketch: CountSketch, chance: float = 0.5) -> float:
         return error_bound([self], sketch, chance)
 
-    def lost_to_bound(self) -> float:
-        """The most that the cap takes from any frequency."""
-        lost = self.workload.holders() - self.workload.holders(self.bound)
-        return float(lost.max(initial=0)) / self.workload.users
+    def worst_loss(self, sketch: CountSketch) -> float:
+        """How far the top item's interval reaches above it, since it may have lost the most."""
+        if not (losses := self._losses(sketch)) or not losses.loss:
+            return 0.0
+        return (losses.most + 2 * math.sqrt(self.schedule.noise(sketch))) / self.workload.users
+
+    def _losses(self, sketch: CountSketch) -> Losses | None:
+        if not sketch.sizes or self.bound >= sketch.domain_size:
+            return None
+        loss_sd = overflow_weight(self.bound) * math.sqrt(self.schedule.noise(sketch))
+        bin_sd = math.sqrt(
+            self.schedule.rounds * self.schedule.variance_inflation * sketch.sizes_variance
+        )
+        return self.workload.losses(self.bound, sketch.domain_size, loss_sd, bin_sd)
 
     def _further_variance(self, sketch: CountSketch) -> Floats:
         """(counts,) from the noise in the number of users, the pilot's users, and the clip."""
         workload, schedule, pilot = self.workload, self.schedule, self.schedule.pilot
         count = self._items.count / self._asked
         frequency = np.minimum(count / workload.users, 1)
-        users_variance = schedule.rounds * schedule.variance_inflation * sketch.users_variance
-        # The others speak for the pilot's users, unless its sum is of the same thing as theirs.
-        unseen = count * np.maximum(1 - frequency, 0.05) * schedule.pilot_share / self._asked
+        users_variance = schedule.rounds * schedule.variance_inflation * sketch.count_variance
+        # The pilot's users are extrapolated from the others, unless its sum counts the same thing.
+        unseen = count * np.maximum(1 - frequency, _UNLIKE) * schedule.pilot_share / self._asked
         if pilot and pilot.bound == self.bound:
-            users_variance += schedule.pilot_inflation * pilot.users_variance
+            users_variance += schedule.pilot_inflation * pilot.count_variance
             cell = schedule.pilot_inflation * pilot.table_variance
             if not pilot.dense:
                 cell += schedule.pilot_share * workload.pairs(self.bound) / pilot.width
@@ -132,22 +150,20 @@ class Forecast:
     @cached_property
     def _unexplained(self) -> tuple[Floats, Floats]:
         """Logarithms of rising variances, and of the slots' summed squared errors under each."""
-        distribution, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
-        top = math.log(float(distribution.items @ distribution.count**2) + 2)
-        grid = np.linspace(math.log(EXACT), top, 30)
+        slots, tables = self._slots, 1 if self.schedule.shared else self.schedule.rounds
+        top = math.log(float(slots.items @ slots.count**2) + 2)
+        grid = np.linspace(math.log(EXACT), top, _VARIANCES)
         left = []
         for variance in np.exp(grid):
-            whole = distribution.items @ distribution.errors(variance) ** 2 @ CHANCES
+            whole = slots.items @ slots.errors(variance) ** 2 @ CHANCES
             # How a count scatters over the rounds is a further unknown in each table.
-            scatter = distribution.items @ (
-                distribution.count * variance / (distribution.count + variance)
-            )
+            scatter = slots.items @ (slots.count * variance / (slots.count + variance))
             left.append(whole / tables + scatter * (1 - 1 / tables))
         return grid, np.log(np.maximum(left, 1e-12))
 
 
 def error_bound(forecasts: Sequence[Forecast], sketch: CountSketch, chance: float) -> float:
-    """The error that no frequency passes, with that chance, if the crowds are equally likely."""
+    """The error that no frequency passes, with that chance, if the workloads are equally likely."""
     chances = [forecast.within(sketch) for forecast in forecasts]
     users = forecasts[0].workload.users
     return least_limit(lambda limit: np.mean([each(limit) for each in chances]), chance, users)

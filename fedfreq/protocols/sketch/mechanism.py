@@ -1,32 +1,40 @@
-"""The count sketch of Wu, Zhu, Kairouz and Braverman (2023), with a cap and distributed noise."""
+"""The count sketch of Wu, Zhu, Kairouz and Braverman (2023), bounded and noised."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
-from fedfreq.privacy.accounting import Moves, calibrate, epsilon_spent
+from fedfreq.privacy.accounting import Moves, best_dispersion, calibrate, epsilon_spent
 from fedfreq.protocols.base import MAX_CELLS, Cost, Protocol
-from fedfreq.protocols.bounding import MAX_BOUND, TOPS
+from fedfreq.protocols.bounding import MAX_BOUND, TOPS, bounded
 from fedfreq.protocols.sketch import hashing
 from fedfreq.summation import BREACH
 from fedfreq.users import Users
 
 MAX_ROWS = 64
-USERS, OUTSIDE, CLIPPED, SIZES = range(4)
+UP, DOWN, NO_VALUE = range(3)
+_SLOT_KEYS = np.array([0, 2**64 - 1, 0x9E3779B97F4A7C15], np.uint64)  # set an item's slots apart
+# The counters' shares of the budget, under normal and under Laplace noise. The number of users
+# divides every count, so it gets the most, unless a small dense table counts them more sharply.
+_SHARES = {"users": (0.03, 0.06), "flags": (0.005, 0.012), "sizes": (0.015, 0.015)}
+_RECOUNTED, _RECOUNTED_SLOTS = 0.02, 1000
 
 
 @dataclass(frozen=True)
 class CountSketch(Protocol):
-    """A vector is the tallies, then a table of ``rows`` x ``width`` cells.
+    """A table of ``rows`` x ``width`` cells, and a few auxiliary counters: see ``parts``.
 
-    A slot is an item or, with ``values``, 2 x item for its value rounded up to +1 and
-    2 x item + 1 for it rounded down to -1. A ``dense`` table has one row and one cell a slot.
-    ``sizes`` adds the tally of how many items users hold. Variances are those of a round's sum.
+    An item is one slot or, with ``values``, three: for a value rounded UP to +1, rounded DOWN to
+    -1, and NO_VALUE. A ``dense`` table has one row and one cell a slot. A pilot may have no rows.
+    Variances are those of a round's sum, and ``share`` is the round's part of the query's budget.
+    Format 1 is not ``extended``: it has no third slot, and no parts after the table.
     """
 
     rows: int
@@ -41,55 +49,133 @@ class CountSketch(Protocol):
     users_variance: float = 0.0
     flags_variance: float = 0.0
     sizes_variance: float = 0.0
+    dispersion: float = 0.0
+    share: float = 1.0
+    extended: bool = True
 
     def __post_init__(self) -> None:
-        if min(self.rows, self.width) < 1 or self.rows * self.width > MAX_CELLS:
-            raise ValueError(f"a sketch holds 1 to {MAX_CELLS:,} cells")
-        if not 1 <= self.bound <= MAX_BOUND or self.rows > MAX_ROWS:
-            raise ValueError(f"a sketch has 1 to {MAX_ROWS} rows and a bound up to {MAX_BOUND}")
+        if not (0 <= self.rows <= MAX_ROWS and 1 <= self.bound <= MAX_BOUND and self.width >= 1):
+            raise ValueError(
+                f"a sketch has at most {MAX_ROWS} rows, and a bound of 1 to {MAX_BOUND}"
+            )
         if self.dense and (self.rows, self.width) != (1, self.slots):
-            raise ValueError("a direct table has one row and one cell a slot")
+            raise ValueError("a dense table has one row and one cell a slot")
+        if self.rows * self.width > MAX_CELLS and not self.dense:
+            raise ValueError(f"a sketch holds at most {MAX_CELLS:,} cells")
+        if not 0 < self.share <= 1:
+            raise ValueError("a share of the budget is above 0 and at most 1")
+
+    @property
+    def slots_per_item(self) -> int:
+        return 2 + self.extended if self.values else 1
 
     @property
     def slots(self) -> int:
-        return self.domain_size * (2 if self.values else 1)
+        return self.domain_size * self.slots_per_item
+
+    @cached_property
+    def parts(self) -> dict[str, slice]:
+        """Where each part of a vector is.
+
+        users:    1 for each user
+        outside, clipped, missing: a user raises at most one of these flags, each with the share of
+                  their own items that are outside the domain, were clipped, or have no value
+        sizes:    the contribution histogram, unless the layout gives each user one item
+        overflow: a cell a row, for users past the bound (see bounding.py)
+        padding:  a user raises one cell for each contribution that they have left, so that a dense
+                  table counts the users again
+        """
+        padded = self.extended and self.dense and self.table_variance > 0
+        lengths = {
+            **dict.fromkeys(("users", "outside", "clipped"), 1),
+            "sizes": len(TOPS) * self.sizes,
+            "table": self.rows * self.width,
+            "missing": self.extended and self.values,
+            "overflow": self.rows * (self.extended and self.sizes),
+            "padding": self.contributions * padded,
+        }
+        edges = pairwise(accumulate(lengths.values(), initial=0))
+        return {name: slice(*edge) for name, edge in zip(lengths, edges, strict=True)}
+
+    @property
+    def contributions(self) -> int:
+        """The most items that a user keeps."""
+        return min(self.bound, self.domain_size)
+
+    @property
+    def count_variance(self) -> float:
+        """The noise in the best estimate of the number of users, which padding sharpens."""
+        if self.parts["padding"].start == self.length:
+            return self.users_variance
+        cells = self.slots + self.sizes + self.contributions
+        return 1 / (1 / self.users_variance + self.contributions**2 / (cells * self.table_variance))
 
     @property
     def length(self) -> int:
-        return counter_cells(self.sizes) + self.rows * self.width
+        return int(self.parts["padding"].stop)
 
     def table(self, total: Ints) -> Ints:
         """The (rows, width) table in a vector."""
-        return total[counter_cells(self.sizes) :].reshape(self.rows, self.width)
+        return total[self.parts["table"]].reshape(self.rows, self.width)
 
     def places(self, domain: Domain, slots: Ints | None = None) -> tuple[Ints, Ints]:
         """The (rows, slots) buckets and signs of the given slots, by default all."""
         slots = np.arange(self.slots) if slots is None else slots
         if self.dense:
             return slots[None], np.ones((1, len(slots)), np.int64)
-        prints = domain.fingerprints[slots >> self.values]
         if self.values:
-            prints = np.where(slots & 1, ~prints, prints)
+            item, kind = np.divmod(slots, self.slots_per_item)
+            prints = domain.fingerprints[item] ^ _SLOT_KEYS[kind]
+        else:
+            prints = domain.fingerprints[slots]
         return (
             hashing.buckets(prints, self.bucket_salt, self.rows, self.width),
             hashing.signs(prints, self.sign_salt, self.rows),
         )
 
     def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
-        kept = users.capped(self.bound, rng)
-        slots = kept.item
-        if self.values:
-            assert kept.value is not None
-            slots = 2 * slots + (rng.uniform(-1, 1, len(slots)) >= kept.value)
-        if self.dense:  # a user's items are distinct, so there is nothing to clip
-            table = np.bincount(slots, minlength=self.slots)
+        vector, parts = np.zeros(self.length, np.int64), self.parts
+        vector[parts["users"]] = len(users)
+        for name, raised in self._flags(users, rng).items():
+            vector[parts[name]] = raised
+        if self.sizes:
+            bins = np.searchsorted(TOPS[:-1], users.sizes[users.sizes > 0])
+            vector[parts["sizes"]] = np.bincount(bins, minlength=len(TOPS))
+        if not self.rows:
+            return vector
+        if self.extended and self.sizes:
+            kept, overflow = bounded(users, self.bound, rng)
+            vector[parts["overflow"]] = np.count_nonzero(overflow)
         else:
-            table = self._hashed(kept, slots, domain)
-        return np.concatenate((_counters(users, self.sizes, self.values, rng), table))
+            kept = users.capped(self.bound, rng)
+        if len(padding := vector[parts["padding"]]):
+            held = np.bincount(users.sizes, minlength=len(padding))
+            padding[:] = held[: len(padding)].cumsum()
+        vector[parts["table"]] = self._table(kept, domain, rng)
+        return vector
 
-    def _hashed(self, users: Users, slots: Ints, domain: Domain) -> Ints:
+    def _flags(self, users: Users, rng: np.random.Generator) -> dict[str, int]:
+        """How many users raise each flag: that of one of their items, drawn at random."""
+        marks = {"clipped": users.clipped, "missing": users.missing} if self.values else {}
+        marked = {name: mark for name, mark in marks.items() if mark is not None and mark.any()}
+        if not (marked or users.outside.any()):
+            return {}
+        drawn = rng.integers(np.maximum(users.sizes + users.outside, 1))
+        pairs = (users.start[:-1] + drawn)[drawn < users.sizes]
+        outside = np.count_nonzero((drawn >= users.sizes) & (users.outside > 0))
+        return {"outside": int(outside)} | {k: int(m[pairs].sum()) for k, m in marked.items()}
+
+    def _table(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
         """(rows x width,) the sum of the users' tables, each clipped to [-1, 1]."""
-        size = self.rows * self.width
+        slots, size = users.item, self.rows * self.width
+        if self.values:
+            assert users.value is not None
+            kind = (rng.uniform(-1, 1, len(slots)) >= users.value).astype(np.int64)
+            if users.missing is not None and self.extended:
+                kind[users.missing] = NO_VALUE
+            slots = self.slots_per_item * slots + kind
+        if self.dense:  # a user's items are distinct, so there is nothing to clip
+            return np.bincount(slots, minlength=size)
         alone = self.bound == 1 or users.sizes.max(initial=0) <= 1
         copies = np.ones(1, np.int64)
         if alone and len(slots) > self.slots // 8:  # hash each slot once
@@ -107,61 +193,79 @@ class CountSketch(Protocol):
         return np.bincount((entries[first] >> 1) % size, clipped, size).astype(np.int64)
 
     def noise(self) -> Floats | None:
-        if not self.table_variance:
+        if not self.users_variance:
             return None
         variance = np.full(self.length, float(self.table_variance))
-        variance[: counter_cells(self.sizes)] = self.sizes_variance
-        variance[USERS] = self.users_variance
-        variance[[OUTSIDE, CLIPPED]] = self.flags_variance
+        variance[self.parts["users"]] = self.users_variance
+        variance[self.parts["sizes"]] = self.sizes_variance
+        for flag in ("outside", "clipped", "missing"):
+            variance[self.parts[flag]] = self.flags_variance
         return variance
 
+    @property
+    def noise_dispersion(self) -> float:
+        return self.dispersion
+
     def moves(self, adjacency: str) -> tuple[Moves, ...]:
-        """How far one user can move the sum. This is the privacy argument.
+        """The sensitivity: how far one user can move the sum. This is the privacy argument.
 
         A vector is a sum over users, each of whose parts depends on that user's rows and fresh
-        coins alone. For any coins, the cap and the clip leave a user at most ``bound`` cells of
-        +1 or -1 in each row. They add 1 to the count, 0 or 1 to each flag, and 1 to at most one
-        size. Replacing a user takes one such part away and adds another: the count stays, each
-        flag still moves by at most 1, and two moves stack where signs are opposed.
+        coins alone. For any coins, a user's kept items, overflow and padding number at most
+        ``contributions``, and after the clip each moves at most one cell a row by +1 or -1. All of
+        those cells have the table's noise. The user also adds 1 to the count, to at most one flag
+        and to at most one size. Replacing a user takes one such part away and adds another: the
+        count stays, and two moves in a hashed table stack where their signs are opposed.
         """
         replacing = adjacency == "replace"
-        parts = 2 if replacing else 1
-        touched = self.rows * min(self.bound, self.width, self.domain_size)
+        users = 2 if replacing else 1
+        touched = self.rows * min(self.contributions, self.width + self.extended * self.sizes)
+        # Without values there is one flag. Format 1 let a user raise both of its two.
+        flags = (users if self.extended else 2) if self.values else 1
         moves = (
-            Moves(self.table_variance, parts * touched, may_stack=replacing and not self.dense),
+            Moves(self.table_variance, users * touched, replacing and not self.dense),
             Moves(self.users_variance, 0 if replacing else 1),
-            Moves(self.flags_variance, 2 if self.values else 1),
-            Moves(self.sizes_variance, parts if self.sizes else 0),
+            Moves(self.flags_variance, flags),
+            Moves(self.sizes_variance, users * self.sizes),
         )
-        return tuple(part for part in moves if part.count)
+        return tuple(replace(part, dispersion=self.dispersion) for part in moves if part.count)
 
     def cost(self, delta: float, adjacency: str) -> Cost:
         """A sliver of delta pays for an unlucky graph in the secure sum."""
+        if not self.users_variance > 0:  # `noise` then adds none anywhere
+            return Cost(math.inf)
+        delta *= self.share
         return Cost(epsilon_spent(self.moves(adjacency), delta - BREACH), delta)
 
-    def noised(
-        self, epsilon: float, delta: float, adjacency: str, sizes_share: float = 0.02
-    ) -> Self:
-        """This sketch with the least noise that keeps its cost within (epsilon, delta).
+    def noised(self, epsilon: float, delta: float, adjacency: str, **shares: float) -> Self:
+        """This sketch with the least noise that keeps its cost within its share of the budget.
 
-        The tallies take small shares of the precision (moves over variance), the table the rest.
+        ``shares`` are those of the `users`, `flags` and `sizes`, where the usual ones will not do.
+        The table takes the rest.
         """
         if math.isinf(epsilon):
             return self
-        users_share, flags_share = 0.03, 0.01
-        rest = 1 - users_share - flags_share * (1 + self.values) - sizes_share * self.sizes
-        touched = self.moves("add-remove")[0].count
+        epsilon, delta = epsilon * self.share * (1 - 1e-9), delta * self.share - BREACH
+        table = self.moves(adjacency)[0] if self.rows else Moves(1.0, 1)
+        dispersion = best_dispersion(table.count, epsilon, delta, table.may_stack)
+        recounted = self.dense and self.slots <= _RECOUNTED_SLOTS
+        usual = {name: np.interp(dispersion, (0, 1), ends) for name, ends in _SHARES.items()}
+        shares = usual | {"users": min(usual["users"], _RECOUNTED if recounted else 1)} | shares
+        rest = 1 - shares["users"] - shares["flags"] - shares["sizes"] * self.sizes
+        each = rest / self.moves("add-remove")[0].count if self.rows else 1.0
 
         def at(scale: float) -> Any:
+            # Privacy loss adds up in 1 / variance for normal noise, and in its root for Laplace.
+            variance = {name: scale * (each / s) ** (1 + dispersion) for name, s in shares.items()}
             return replace(
                 self,
-                table_variance=scale * touched / rest,
-                users_variance=scale / users_share,
-                flags_variance=scale / flags_share,
-                sizes_variance=scale / sizes_share if self.sizes else 0.0,
+                table_variance=scale if self.rows else 0.0,
+                users_variance=float(variance["users"]),
+                flags_variance=float(variance["flags"]),
+                sizes_variance=float(variance["sizes"]) if self.sizes else 0.0,
+                dispersion=dispersion,
             )
 
-        noised: Self = at(calibrate(lambda s: at(s).moves(adjacency), epsilon, delta - BREACH))
+        noised: Self = at(calibrate(lambda scale: at(scale).moves(adjacency), epsilon, delta))
         return noised
 
     def facts(self) -> Mapping[str, Any]:
@@ -171,24 +275,5 @@ class CountSketch(Protocol):
             "one_cell_an_item": self.dense,
             "max_items": self.bound,
             "noise_sigma": math.sqrt(self.table_variance),
+            "noise_dispersion": self.dispersion,
         }
-
-
-def counter_cells(sizes: bool) -> int:
-    return SIZES + (len(TOPS) if sizes else 0)
-
-
-def _counters(users: Users, sizes: bool, values: bool, rng: np.random.Generator) -> Ints:
-    """A user raises each flag with the share of their own rows that it concerns."""
-    vector = np.zeros(counter_cells(sizes), np.int64)
-    vector[USERS] = len(users)
-    if users.outside.any():
-        draw = rng.random(len(users)) * (users.sizes + users.outside)
-        vector[OUTSIDE] = np.count_nonzero(draw < users.outside)
-    if values and users.clipped is not None and users.clipped.any():
-        clipped = np.bincount(users.owner[users.clipped], minlength=len(users))
-        vector[CLIPPED] = np.count_nonzero(rng.random(len(users)) * users.sizes < clipped)
-    if sizes:
-        bins = np.searchsorted(TOPS[:-1], users.sizes[users.sizes > 0])
-        vector[SIZES:] = np.bincount(bins, minlength=len(TOPS))
-    return vector

@@ -9,7 +9,7 @@ from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.sketch.counters import Counters
-from fedfreq.protocols.sketch.mechanism import CountSketch
+from fedfreq.protocols.sketch.mechanism import DOWN, UP, CountSketch
 
 
 def median_counts(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Floats:
@@ -34,13 +34,14 @@ def median_counts(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Floa
 def median(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Estimate:
     """As published, a pilot only sizes the sketch, so the other rounds speak for its users."""
     main = [s for s in sums if s.cohort >= 0] or sums
-    counters = Counters.of(sums)
-    shares = median_counts(main, domain) / Counters.of(main).users
+    counters, asked = Counters(sums), Counters(main)
+    shares = median_counts(main, domain) / asked.users
     mean = None
     if domain.has_values:
-        up, down = shares[::2], shares[1::2]
-        shares = up + down
-        mean = np.divide(up - down, shares, out=np.zeros(len(domain)), where=shares > 0).clip(-1, 1)
-    return Estimate(
-        counters.users, shares, mean=mean, facts=counters.facts(), warnings=counters.warnings()
-    )
+        slots = shares.reshape(len(domain), -1)
+        up, down, shares = slots[:, UP], slots[:, DOWN], slots.sum(axis=1)
+        mean = np.divide(up - down, up + down, out=np.zeros(len(domain)), where=up + down > 0).clip(
+            -1, 1
+        )
+    facts = {"pairs_left_out": asked.pairs_left_out(), **counters.facts()}
+    return Estimate(counters.users, shares, mean=mean, facts=facts, warnings=counters.warnings())

@@ -1,4 +1,4 @@
-"""Reads a crowd from the pilot's sum. Sizing needs no item's name, so nothing is decoded.
+"""Reads a workload from the pilot's sum. Sizing needs no item's name, so nothing is decoded.
 
 Frequent items stand out as large cells. The others show only in how the remaining cells are
 spread, so many possible tails are weighed by how well each explains that spread. Where noise
@@ -9,11 +9,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT_SHARE, RoundSum
-from fedfreq.protocols.sketch.counters import SIZE_TOPS, Counters
+from fedfreq.protocols.bounding import keep_chance
+from fedfreq.protocols.sketch.counters import Counters
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
 
@@ -34,17 +34,17 @@ _MIX_SPAN = 3  # half the tails have no plateau, 1 / _MIX_SPAN have some, and th
 _HEAD_MISREAD = 0.05  # the chance that the head took more of the pairs than it seemed to
 _MAX_MASS_ERROR = 0.9  # on the relative error in a tail's pairs, so that some remain
 _TRIMS = 3  # rescaling a trimmed tail overfills the domain again, by less each time
-_CLEAR_BIN = 4.0
-_MISFIT = 0.3  # how far a size bin may lie from a log-normal law, relatively
+_SKELLAM = 1e-9  # a dispersion that stands for 0
+_ROUGH = 0.05  # the relative error in the pairs, where the sizes come from a histogram
 
 
 @dataclass(frozen=True, eq=False)
 class PilotFit:
-    """Crowds that differ in their tails.
+    """Workloads that differ in their tails.
 
-    items:  (crowds, levels) the ``Workload.items`` of each, at the levels ``share``
-    weight: (crowds,) how likely each is
-    sizes_seen: some size bin stands out from the noise, so ``part`` is more than a guess
+    items:  (workloads, levels) the ``Workload.items`` of each, at the levels ``share``
+    weight: (workloads,) how likely each is
+    sizes_seen: some bin of the histogram stands out from the noise, so ``part`` is no mere guess
     """
 
     users: float
@@ -56,7 +56,7 @@ class PilotFit:
     sizes_seen: bool
 
     def workload(self, error: float, caution: float) -> Workload:
-        """The crowd that is harder than the share ``caution`` of the likely ones.
+        """The workload that is harder than the share ``caution`` of the likely ones.
 
         Hardness is that of the instance rule, for an ``error`` in the share of all pairs.
         """
@@ -66,56 +66,30 @@ class PilotFit:
 
 
 def read(pilot: RoundSum[CountSketch]) -> PilotFit:
-    sketch, counters = pilot.protocol, Counters.of([pilot])
-    users = max(counters.users, counters.users_sd)
-    size, part = _sizes(counters, sketch.domain_size)
-    pairs = max(users * float(part @ np.minimum(size, sketch.bound)), 1)
-    uncertainty = math.hypot(counters.users_sd / users, 0.01 if sketch.bound == 1 else 0.05)
+    sketch, counters = pilot.protocol, Counters([pilot])
+    users, histogram = max(counters.users, counters.users_sd), counters.histogram.denoised()
+    seen = bool(histogram.users.any())
+    size = histogram.typical
+    part = histogram.users / max(users, histogram.users.sum()) if seen else np.eye(1, len(size))[0]
+    pairs = max(users * float(part @ (size * keep_chance(size, sketch.bound))), 1)
+    uncertainty = math.hypot(counters.users_sd / users, _ROUGH if sketch.sizes else _ROUGH / 5)
     table = sketch.table(pilot.total).astype(float)
     noise = sketch.table_variance * pilot.variance_inflation
-    if sketch.dense:
+    if not sketch.rows:  # the table is not to be sized, so any items will do
+        count, items, weight = (
+            np.full(1, pairs / sketch.slots),
+            np.full((1, 1), sketch.slots),
+            np.ones(1),
+        )
+    elif sketch.dense:
         count, items, weight = _dense(table[0], noise, pairs)
     else:
-        count, items, weight = _hashed(table, noise, pairs, uncertainty, sketch.slots)
-    halves = 2 if sketch.values else 1  # an item is taken to split evenly between its two slots
+        shape = pilot.variance_inflation / max(sketch.dispersion, _SKELLAM)
+        count, items, weight = _hashed(table, noise, shape, pairs, uncertainty, sketch.slots)
+    halves = 2 if sketch.values else 1  # an item is taken to split evenly between two slots
     share = np.minimum(halves * count / pairs, 1)
-    seen = counters.sizes is None or bool(counters.sizes.max() > _CLEAR_BIN * counters.sizes_sd)
-    return PilotFit(users / PILOT_SHARE, share, items / halves, weight, size, part, seen)
-
-
-def _sizes(counters: Counters, domain_size: int) -> tuple[Floats, Floats]:
-    """(bins,) typical sizes, and the part of the users in each bin.
-
-    Bins that the noise hides are filled in from the log-normal laws that fit the others. Half of
-    the prior is on every user holding one item.
-    """
-    if counters.sizes is None:
-        outside = max(counters.outside - 2 * counters.flags_sd, 0)
-        return np.ones(1), np.array([max(1 - outside / counters.users, 0)])
-    bins = min(int(np.searchsorted(SIZE_TOPS, domain_size)) + 1, len(SIZE_TOPS))
-    tops, seen = np.minimum(SIZE_TOPS[:bins], domain_size), counters.sizes[:bins]
-    size = np.sqrt(tops * np.append(1, tops[:-1] + 1))
-    if not counters.sizes_sd:
-        return size, seen / counters.users
-    centre, spread, active = (
-        grid.reshape(-1, 1)
-        for grid in np.meshgrid(
-            np.linspace(-2, 6.5, 52), np.geomspace(0.1, 1.6, 10), np.geomspace(0.1, 1.4, 9)
-        )
-    )
-    below = ndtr((np.log(tops[:-1] + 0.5) - centre) / spread)
-    distributions = np.vstack((np.diff(below, prepend=0, append=1), np.eye(1, bins)))
-    prior = np.append(np.exp(-np.maximum(centre, 0) / 2 - 3 * np.abs(np.log(active))), 0)
-    prior[-1] = prior.sum()
-    users = max(counters.users, counters.users_sd)
-    expected = distributions * np.append(users * active, users)[:, None]
-    misfit = expected + (_MISFIT * expected) ** 2
-    variance = misfit + counters.sizes_sd**2
-    # Student's law with four degrees of freedom lets a single bin depart from the curve.
-    log = -np.sum(2.5 * np.log1p((seen - expected) ** 2 / (4 * variance)) + np.log(variance) / 2, 1)
-    smooth = _normalised(log + np.log(prior)) @ (expected + misfit / variance * (seen - expected))
-    found = np.where(seen > _CLEAR_BIN * counters.sizes_sd, seen, np.maximum(smooth, 0))
-    return size, found / max(users, found.sum())
+    everyone = users if sketch.share < 1 else users / PILOT_SHARE
+    return PilotFit(everyone, share, items / halves, weight, size, part, seen or not sketch.sizes)
 
 
 def _dense(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
@@ -128,11 +102,12 @@ def _dense(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, F
 
 
 def _hashed(
-    table: Floats, noise: float, pairs: float, uncertainty: float, slots: int
+    table: Floats, noise: float, shape: float, pairs: float, uncertainty: float, slots: int
 ) -> tuple[Floats, Floats, Floats]:
     """(levels,) counts, (workloads, levels) slots at each, and (workloads,) weights.
 
-    ``uncertainty`` is the relative error in ``pairs``.
+    ``noise`` and ``shape`` are the noise's variance and r. ``uncertainty`` is the relative error
+    in ``pairs``.
     """
     rows, width = table.shape
     cells = np.abs(table.ravel())
@@ -149,7 +124,7 @@ def _hashed(
     angle = np.minimum(_ANGLES / deviation, math.pi)
     fading, turning = np.outer(rate, 1 - np.cos(angle)), np.outer(rate, np.sin(angle))
     exponent = tails @ (np.exp(-fading) * np.cos(turning) - 1) / width
-    expected = np.exp(exponent - noise * (1 - np.cos(angle)))
+    expected = np.exp(exponent - shape * np.log1p(noise * (1 - np.cos(angle)) / shape))
     waves = np.cos(np.outer(angle, rest))
     gap = expected - waves.mean(axis=1)
     # Rows repeat the same users, so they count as one.

@@ -8,8 +8,10 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
+from fedfreq.protocols.tails import NORMAL, Tails
 
 Z95 = 1.959964
+EM_STEPS = 50  # enough for a prior that is learned from its first guess
 
 # Small counts are point masses. Larger ones lie on a geometric grid, each with a deviation of
 # _WIDTH grid steps, so that neighbours overlap. A finer grid is sharper, and slower.
@@ -82,26 +84,46 @@ class Prior:
 
 
 class Observations:
-    """Measurements with normal errors of known variance, of any one shape, under a prior.
+    """Measurements with errors of known variance and ``tails``, of any one shape, under a prior.
 
-    A posterior depends on those two numbers only, so close pairs are put in one bin and the
-    sums over the prior's components are taken once a bin.
+    A posterior depends on the measurement and its variance only, so close pairs are put in one bin
+    and the sums over the prior's components are taken once a bin.
     """
 
-    def __init__(self, measured: Floats, variance: Floats, prior: Prior) -> None:
-        self.measured, self.variance, self.prior = measured, variance, prior
+    def __init__(
+        self, measured: Floats, variance: Floats, prior: Prior, tails: Tails = NORMAL
+    ) -> None:
+        self.measured, self.variance, self.prior, self.tails = measured, variance, prior, tails
         self._bin, self._size = _bins(measured, variance)
         self._measured = np.bincount(self._bin.ravel(), measured.ravel()) / self._size
         self._variance = np.bincount(self._bin.ravel(), variance.ravel()) / self._size
-        self._gap = self._measured[:, None] - prior.centre
-        self._precision = 1 / (self._variance[:, None] + prior.variance)
-        log = np.log(self._precision) - self._gap**2 * self._precision
-        log -= log.max(axis=1, keepdims=True)
-        self._likelihood = np.exp(np.maximum(log / 2, _LOG_FLOOR))
+        # Axes: the tails' normal parts, bins, and the prior's components.
+        scales, weights = (nodes[:, None, None] for nodes in tails.mixture)
+        gap, noise = self._measured[:, None] - prior.centre, scales * self._variance[:, None]
+        precision = 1 / (noise + prior.variance)
+        log = np.log(precision) - gap**2 * precision
+        log -= log.max(axis=(0, 2), keepdims=True)
+        likelihood, gain = (
+            weights * np.exp(np.maximum(log / 2, _LOG_FLOOR)),
+            prior.variance * precision,
+        )
+        self._likelihood, self._centre, self._within = (
+            likelihood[0],
+            gain[0] * gap,
+            (gain * noise)[0],
+        )
+        if len(scales) > 1:
+            self._likelihood = likelihood.sum(axis=0)
+            likelihood /= self._likelihood
+            self._centre = (likelihood * gain).sum(axis=0) * gap
+            self._within = (likelihood * (gain * noise + (gain * gap - self._centre) ** 2)).sum(
+                axis=0
+            )
+        self._centre += prior.centre
 
     def at(self, index: Ints) -> Self:
         """The observations at ``index``, under the same prior."""
-        return type(self)(self.measured[index], self.variance[index], self.prior)
+        return type(self)(self.measured[index], self.variance[index], self.prior, self.tails)
 
     def learned(self, steps: int) -> Self:
         """The same observations, under the prior after ``steps`` of smoothed EM."""
@@ -133,6 +155,9 @@ class Observations:
     def interval(self) -> tuple[Floats, Floats]:
         """The ends of 95% intervals.
 
+        They span both the posterior's, which allows for an item's having been picked for its high
+        estimate, and the measurement's own, which holds for an item that the prior does not expect.
+
         Where the components' posteriors overlap, the whole is close to normal. Where they stand
         apart, an end lies in the component at which the weights add up to its level.
         """
@@ -147,14 +172,18 @@ class Observations:
             k = (below >= level).argmax(axis=1)
             end = centre[bins, k] + side * np.sqrt(within[bins, k])
             ends.append(np.where(overlap, means + side * Z95 * np.sqrt(variances), end[self._bin]))
-        return np.minimum(ends[0], means), np.maximum(ends[1], means)
+        error = self.tails.score(0.025) * np.sqrt(self.variance)
+        low, high = (
+            np.minimum(ends[0], self.measured - error),
+            np.maximum(ends[1], self.measured + error),
+        )
+        return np.minimum(low, means), np.maximum(high, means)
 
     def _components(self) -> tuple[Floats, Floats, Floats]:
         """(bins, components) each component's posterior weight, mean and variance."""
         share = self._likelihood * self.prior.weight
         share /= share.sum(axis=1, keepdims=True)
-        gain = self.prior.variance * self._precision
-        return share, self.prior.centre + gain * self._gap, gain * self._variance[:, None]
+        return share, self._centre, self._within
 
 
 def _mixed(share: Floats, centre: Floats, within: Floats) -> tuple[Floats, Floats]:

@@ -16,12 +16,12 @@ import numpy as np
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.graph import Graph, SummedTable, gross, net, signed, unsigned
 from fedfreq.protocols.sketch.pooling import Drift, Measurements, Parts
-from fedfreq.protocols.sketch.prior import Observations, Prior
+from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 
 _DAMPING = 0.7  # the weight of each update; undamped messages oscillate
 _MIN_PASSES, _MAX_PASSES = 7, 60  # a slow start can pass for convergence, which may never come
 _WINDOW, _TOLERANCE = 3, 0.02  # converged: the cells' mean log variance is flat over these passes
-_EM_STEPS_PER_PASS, _EM_STEPS = 5, 50  # a pass resumes from the last prior; a lone fit needs more
+_EM_STEPS_PER_PASS = 5  # a pass resumes from the last prior
 _START_MARGIN = 4  # on the first variance, since the median cell misses the frequent slots
 _MASS_SLACK = 1.25  # posterior means may add up to this times the most pairs expected
 _WEAK = 0.05  # a weak slot's largest signal-to-noise ratio in one table; lower is slower
@@ -44,7 +44,7 @@ def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) 
     if graph.tables == 1 and not graph.collided.any():
         counts = signed(graph.cells)[tables[0].ports].mean(axis=1)
         variance = graph.noise[0] / len(graph.table_of_row)
-        return Observations(counts, np.full(len(counts), variance), prior).learned(_EM_STEPS)
+        return Observations(counts, np.full(len(counts), variance), prior).learned(EM_STEPS)
     beliefs = _Beliefs(graph, prior)
     joint = beliefs.settle()
     if graph.tables == 1:
@@ -58,9 +58,9 @@ def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) 
         measured = np.sum([each.measured for each in apart], axis=0)
         variance = np.sum([each.variance for each in apart], axis=0)
         if np.median(variance) < beliefs.overdispersion.max() * np.median(joint.variance):
-            return apart[0] if first else Observations(measured, variance, prior).learned(_EM_STEPS)
+            return apart[0] if first else Observations(measured, variance, prior).learned(EM_STEPS)
     if first:
-        return Observations(*beliefs.in_first_table(), guesses[0]).learned(_EM_STEPS)
+        return Observations(*beliefs.in_first_table(), guesses[0]).learned(EM_STEPS)
     return joint
 
 

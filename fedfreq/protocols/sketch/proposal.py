@@ -31,7 +31,7 @@ def propose(
         widths = range(_NARROWEST + 1, math.ceil(sketch.rows * sketch.width / sizer.rows))
         width = _NARROWEST + bisect(widths, False, key=lambda w: not fits(replace(narrow, width=w)))
         bound = design.known_bound or min(bound, sizer.best_bound(width))
-        sketch = sizer.build(sizer.rows, width, bound)
+        sketch = sizer.best_rows(sizer.build(sizer.rows, width, bound))
     forecast = Forecast(workload, sizer.schedule, sketch)
     return Proposal(
         sketch,

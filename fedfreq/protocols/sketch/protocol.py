@@ -7,9 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from fedfreq.errors import InputError
 from fedfreq.option import Option
-from fedfreq.protocols.base import MAX_CELLS, Ask, Estimator, Proposal, Protocol, RoundSum, Setting
+from fedfreq.protocols.base import (
+    MAX_CELLS,
+    Ask,
+    Estimate,
+    Estimator,
+    Proposal,
+    Protocol,
+    RoundSum,
+    Setting,
+)
 from fedfreq.protocols.bounding import MAX_ITEMS
 from fedfreq.protocols.sketch.mechanism import MAX_ROWS, CountSketch
 from fedfreq.protocols.workload import Workload
@@ -45,6 +56,24 @@ class Sketch(CountSketch):
     @classmethod
     def wants_pilot(cls, setting: Setting) -> bool:
         return bool(cls._design(setting).wants_pilot)
+
+    @classmethod
+    def splits_budget(cls, setting: Setting) -> bool:
+        return bool(cls._design(setting).splits_budget)
+
+    @classmethod
+    def broken_promise(cls, setting: Setting, estimate: Estimate) -> str | None:
+        """A pilot can miss a few users with many items, whom the rounds then show."""
+        target, left_out = setting.options.target_error, estimate.facts.get("pairs_left_out")
+        if not (target and left_out and np.min(left_out) and estimate.high is not None):
+            return None
+        top = estimate.frequency.argmax()
+        if (reach := estimate.high[top] - estimate.frequency[top]) <= target:
+            return None
+        return (
+            f"--target-error {target:g} was missed: users with many items, whom the pilot did not "
+            f"see, may hide up to {reach:.2g} of a frequency. A larger --max-items would keep more."
+        )
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Any]]) -> Ask[Any] | None:

@@ -1,4 +1,4 @@
-"""Chooses the cap and the sketch for a crowd, by the errors that `forecast` predicts."""
+"""Chooses the bound and the table for a workload, by the errors that `forecast` predicts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,23 +6,29 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedfreq.domain import MAX_ITEMS
 from fedfreq.protocols.base import MAX_CELLS
-from fedfreq.protocols.bounding import candidates
+from fedfreq.protocols.bounding import best_bound
 from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule, error_bound
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
 
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
+_USUALLY = 0.9  # rows are compared on the error that so many runs keep
+_ANY_WIDTH = 3 * MAX_ITEMS
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
 _SHORTFALL = 1.08  # the decoder's error over the forecast, which takes the prior as known
 _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
 _CLIFF = 1.7
-_CLIP_BIAS = 0.02
-_COLLISIONS = 0.25  # the variance that collisions may add, over that of the noise
+_CLIP_BIAS = 0.02  # the most that clipping may take from a count
+_COLLISIONS = 0.35  # the variance that collisions may add, over that of the noise in seven rows
+_SAMPLING_DEVIATIONS = 40  # a tenth of a count's own deviation, as a largest error of 4 deviations
+_WIDTH_STEP = 1.03  # the search for a width stops within this ratio
+_FEWER_ROWS = (5, 3)  # with one or two, items that share all their cells cannot be told apart
 
 Build = Callable[[int, int, int], CountSketch]
-"""The noised sketch for (rows, width, cap), which is direct if that takes no more cells."""
+"""The noised sketch for (rows, width, bound), which is dense if that takes no more cells."""
 
 
 def clip_width(companions: float) -> int:
@@ -32,49 +38,53 @@ def clip_width(companions: float) -> int:
 
 @dataclass(frozen=True)
 class Sizer:
+    """With ``may_drop_rows``, a table may have fewer than ``rows``, which need less noise."""
+
     workload: Workload
     schedule: Schedule
     build: Build
     rows: int
+    may_drop_rows: bool
 
     def largest(self, bound: int) -> CountSketch:
-        """One cell an item. No domain has more slots than a sketch has room for."""
-        return self.build(1, MAX_CELLS, bound)
+        """One cell an item."""
+        return self.build(1, _ANY_WIDTH, bound)
 
     def best_bound(self, width: int | None = None) -> int:
-        """The cap with the least error: noise grows as its root, while fewer items are lost."""
-        unit = self.build(self.rows, width, 1) if width else self.largest(1)
-        best, least, worse = 1, math.inf, 0
-        for bound in candidates(unit.domain_size):
-            sketch = replace(unit, bound=bound, table_variance=bound * unit.table_variance)
-            forecast = Forecast(self.workload, self.schedule, sketch)
-            error = forecast.largest_error(sketch)
-            if error < 0.99 * least:
-                best, least = bound, error
-            elif forecast.lost_to_bound() < 0.1 * least and (worse := worse + 1) == 2:
-                break
-        return best
+        def variance(bound: int) -> float:
+            sketch = self.build(self.rows, width, bound) if width else self.largest(bound)
+            return self.schedule.noise(sketch) * sketch.slots_per_item
+
+        return best_bound(self.largest(1).domain_size, variance, self.workload.loss)
+
+    def best_rows(self, sketch: CountSketch) -> CountSketch:
+        """The table of no more cells that has the least error."""
+        if sketch.dense or not (self.may_drop_rows and sketch.table_variance):
+            return sketch
+        forecast, cells = Forecast(self.workload, self.schedule, sketch), sketch.rows * sketch.width
+        others = (self.build(rows, cells // rows, sketch.bound) for rows in _FEWER_ROWS)
+        return min(sketch, *others, key=lambda each: forecast.largest_error(each, _USUALLY))
 
     def ample(self, bound: int) -> CountSketch:
         """The sketch past which more cells buy little.
 
-        Collisions then add a quarter to the variance of the noise, or so little that the largest
-        error is a tenth of the top count's own sampling deviation (and is 4 deviations).
+        Collisions then add _COLLISIONS to the variance of the noise, or so little that the largest
+        error is a tenth of the top count's own sampling deviation.
         """
         dense = self.largest(bound)
         forecast = Forecast(self.workload, self.schedule, dense)
         top = min(self.workload.holders(bound).max(initial=0), self.workload.users / 4)
-        slack = max(top / 40**2, 2 * EXACT)
+        slack = max(top / _SAMPLING_DEVIATIONS**2, 2 * EXACT)
 
         def enough(sketch: CountSketch) -> bool:
             settled = (
-                forecast.variance(sketch) <= (1 + _COLLISIONS) * forecast.noise(sketch) + slack
+                forecast.variance(sketch) <= (1 + _COLLISIONS) * self.schedule.noise(sketch) + slack
             )
             return settled and forecast.largest_error(sketch, SURE) <= limit
 
         limit = 2 * forecast.largest_error(dense, SURE) + 8 * math.sqrt(slack) / self.workload.users
         # Within a factor of two, one cell an item is worth its bytes: it has no collisions at all.
-        return self._narrowest(bound, enough, dense.slots // 2) or dense
+        return self.best_rows(self._narrowest(bound, enough, dense.slots // 2) or dense)
 
     def for_target(
         self, bound: int, target: float, workloads: Sequence[Workload]
@@ -95,18 +105,33 @@ class Sizer:
             margin = 1 if self.schedule.rounds == 1 else _ROUNDS_MARGIN
             return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
 
-        reachable = min(_SHORTFALL * error_bound(forecasts, dense, SURE), 1.0)
-        found = self._narrowest(bound, enough, dense.slots - 1) if reachable <= target else None
-        return found or dense, reachable
+        reachable = _SHORTFALL * error_bound(forecasts, dense, SURE)
+        reachable = min(
+            max(reachable, Forecast(self.workload, self.schedule, dense).worst_loss(dense)), 1.0
+        )
+        if reachable > target:
+            return dense, reachable
+        choices = (
+            (self.rows, *_FEWER_ROWS)
+            if self.may_drop_rows and dense.table_variance
+            else (self.rows,)
+        )
+        best = dense
+        for rows in choices:
+            best = (
+                replace(self, rows=rows)._narrowest(bound, enough, best.rows * best.width - 1)
+                or best
+            )
+        return best, reachable
 
     def _narrowest(
         self, bound: int, enough: Callable[[CountSketch], bool], cells: int
     ) -> CountSketch | None:
         low = max(clip_width(self.workload.companions(bound)), _FEWEST_CELLS // self.rows)
-        high = cells // self.rows
+        high = min(cells, MAX_CELLS) // self.rows
         if low > high or not enough(widest := self.build(self.rows, high, bound)):
             return None
-        while high > 1.03 * low:
+        while high > _WIDTH_STEP * low:
             width = round(math.sqrt(low * high))
             low, high = (low, width) if enough(replace(widest, width=width)) else (width, high)
         return self.build(self.rows, high, bound)

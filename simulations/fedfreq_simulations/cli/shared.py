@@ -44,8 +44,8 @@ def _parameters(names: tuple[str, ...], own: bool) -> Iterator[TyperOption]:
                 param_decls=[name, flag(name)],
                 is_flag=option.kind is bool or None,
                 nargs=2 if option.kind is tuple else 1,
-                metavar="|".join(option.choices) or _METAVARS.get(option.kind),
-                help=option.help,
+                metavar=_METAVARS.get(option.kind),
+                help=option.help + f" ({', '.join(option.choices)})" * bool(option.choices),
                 show_default=str(option.default) if option.default else False,
                 rich_help_panel=option.group,
             )
