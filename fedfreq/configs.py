@@ -4,8 +4,8 @@ import json
 import struct
 import typing
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, cached_property
+from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 from typing import Any, Self, TypeVar
 
@@ -19,10 +19,11 @@ from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import Cost, Protocol
 from fedfreq.protocols.registry import protocol_named
-from fedfreq.summation import AGGREGATORS, Aggregator, Cohort, Layout
+from fedfreq.summation import AGGREGATORS, Aggregator, Cohort, Floors, Layout, wire
 from fedfreq.users import Users
 
 PARTS = ("all", "pilot", "rest")
+NO_COHORT, NO_LAYOUT = Cohort.unmasked(1), Layout(1, 2)  # for the stages that need none
 T = TypeVar("T")
 
 
@@ -41,58 +42,107 @@ class _Json:
 
 
 @dataclass(frozen=True)
-class HandshakeRequest(_Json):
+class Opening(_Json):
+    """Asks which of the ``aggregations`` a node accepts, and for its key under each.
+
+    The keys are for round ``first_round``; with None, none is wanted.
+    """
+
+    PART: typing.ClassVar[str] = "opening"
+
+    query: str
+    _: KW_ONLY
+    aggregations: tuple[str, ...]
+    first_round: int | None = 0
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.aggregations) == len(AGGREGATORS.keys() & self.aggregations):
+            raise ValueError("unknown aggregation")
+
+
+@dataclass(frozen=True)
+class HandshakeRequest(Opening):
     """Opens a query, so that a node can decline before anything is spent.
 
-    ``epsilon`` and ``delta`` are the server's promise; each round is priced again by the node.
+    The budget, ``name``, ``seeded`` and ``central`` are the server's promise; the node checks and
+    prices each round again.
     ``simulation`` tells Flower's simulated nodes what data to hold; other nodes ignore it.
     """
 
-    query: str
+    PART = "handshake"
+
     table: str
     domain: str
     values: bool
     epsilon: float
     delta: float
     adjacency: str
+    name: str
+    seeded: bool
+    central: bool
     simulation: str = ""
 
     @classmethod
     def opening(cls, query: str, options: Options, domain: Domain) -> Self:
         promise = Guarantee.of(options)
         budget = promise.epsilon, promise.delta, promise.adjacency
-        return cls(query, options.table or "", domain.digest, domain.has_values, *budget)
+        kind = options.protocol, options.seed is not None, options.noise == "central"
+        data = options.table or "", domain.digest, domain.has_values
+        return cls(query, *data, *budget, *kind, aggregations=options.aggregator_choices)
+
+
+@dataclass(frozen=True)
+class Offer(_Json):
+    """The aggregations that a node accepts, its floors, and a digest of its roster."""
+
+    aggregations: tuple[str, ...]
+    floors: Floors = Floors()  # noqa: RUF009 (frozen)
+    roster: str = ""
 
 
 @dataclass(frozen=True)
 class HandshakeResponse:
-    """``pseudonym`` names the node within this query, across restarts."""
+    """``pseudonym`` names the node within this query, across restarts.
+
+    ``keys`` has a reply to the advertise stage, or nothing, for each aggregation on ``offer``.
+    """
 
     pseudonym: int
     group: int
     has_domain: bool
+    offer: Offer
+    keys: tuple[bytes, ...]
 
     _FORMAT: typing.ClassVar[struct.Struct] = struct.Struct("<qh?")
     SIZE: typing.ClassVar[int] = _FORMAT.size
 
-    @property
-    def as_bytes(self) -> bytes:
-        return self._FORMAT.pack(self.pseudonym, self.group, self.has_domain)
+    def answering(self, request: Opening) -> bytes:
+        """An offer of all that was asked, with no floors, goes without saying."""
+        head = self._FORMAT.pack(self.pseudonym, self.group, self.has_domain)
+        offer = b"" if self.offer == Offer(request.aggregations) else self.offer.as_bytes
+        return head + wire.join(offer, wire.join(*self.keys)) * any((offer, *self.keys))
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        if len(data) != cls.SIZE:
+    def read(cls, data: bytes, request: Opening) -> Self:
+        if len(data) < cls.SIZE:
             raise MalformedError("not a valid HandshakeResponse")
-        return cls(*cls._FORMAT.unpack(data))
+        said, keys = wire.split(data[cls.SIZE :] or bytes(4), 2)
+        offer = _offer(said) if said else Offer(request.aggregations)
+        if not offer.aggregations or not set(offer.aggregations) <= set(request.aggregations):
+            raise MalformedError("the node offers nothing that was asked for")
+        count = len(offer.aggregations)
+        each = tuple(wire.split(keys, count)) if keys else (b"",) * count
+        pseudonym, group, has_domain = cls._FORMAT.unpack_from(data)
+        return cls(pseudonym, group, has_domain, offer, each)
+
+
+_offer = lru_cache(maxsize=16)(Offer.from_bytes)
 
 
 @dataclass(frozen=True)
-class SumConfig(_Json):
-    """One summation. Its bytes are bound into the keys, so nodes on other settings fail."""
-
+class _Summation(_Json):
     query: str
     cohort: Cohort
-    layout: Layout
     aggregation: str
 
     def __post_init__(self) -> None:
@@ -102,6 +152,28 @@ class SumConfig(_Json):
     @property
     def aggregator(self) -> Aggregator:
         return AGGREGATORS[self.aggregation]
+
+
+@dataclass(frozen=True)
+class SetUp(_Summation):
+    """All that the keys and shares of round ``index`` depend on."""
+
+    index: int
+
+    @cached_property
+    def session(self) -> bytes:
+        return json.dumps([self.query, self.index, self.aggregation]).encode()
+
+
+@dataclass(frozen=True)
+class SumConfig(_Summation):
+    """One summation. Its bytes are bound into the masks, so nodes on other settings fail."""
+
+    layout: Layout
+
+    @cached_property
+    def set_up(self) -> SetUp:
+        return SetUp(self.query, self.cohort, self.aggregation, getattr(self, "index", 0))
 
 
 @dataclass(frozen=True)
@@ -142,22 +214,24 @@ class RoundConfig(SumConfig):
     def cost(self, adjacency: str) -> Cost:
         return self.protocol.cost(self.delta, adjacency)
 
+    def inflation(self, nodes: int) -> float:
+        """The noise's variance in a sum of ``nodes`` vectors, over the accounted one."""
+        return 1.0 if self.central else nodes / self.aggregator.noise_shares(self.cohort)
+
     def encode(
         self, users: Iterable[Users], domain: Domain, rng: np.random.Generator, nodes: int = 1
     ) -> Ints:
         """The vector of ``nodes`` nodes that hold ``users``, with their part of the noise.
 
-        Each node adds 1 / (n - c - D) of the noise. A sum is opened only if at least n - D nodes
-        are in it, and at most c of those can reveal or withhold their noise, so the rest hold the
-        whole accounted noise. Any more is independent noise on top, which cannot cost privacy.
+        A node adds the whole noise, or else 1 / (n - c - D) of it. Then a sum is opened only if at
+        least n - D nodes are in it, and at most c of those can reveal or withhold their noise, so
+        the rest hold the whole. Any more is independent noise on top, which cannot cost privacy.
         """
         vector = np.zeros(self.protocol.length, np.int64)
         for batch in chain.from_iterable(group.batches() for group in users):
             vector += self.protocol.encode(batch, domain, rng)
         if not self.central and (variance := self.protocol.noise()) is not None:
-            vector += draw(
-                variance, self.protocol.noise_dispersion, nodes / self.cohort.honest, rng
-            )
+            vector += draw(variance, self.protocol.noise_dispersion, self.inflation(nodes), rng)
         return vector
 
 

@@ -1,7 +1,9 @@
 """How fedfreq's bytes sit in Flower messages, and how two releases recognise each other.
 
-A request holds named byte strings: ``version``, and either ``handshake`` or ``body``. A sum's first
-stage adds ``config``, and ``domain`` if the node lacks it. A reply holds ``body``, or is an error.
+A request holds named byte strings: ``version``, and one of ``handshake``, ``opening`` and ``body``.
+The first of a round adds ``config``, and ``domain`` if the node lacks it. ``next`` is a request for
+the next round's set-up. A reply holds ``body``, or is an error. After ``next`` the body is two
+replies joined, the next round's first.
 
 Releases of one WIRE_VERSION work together. Otherwise the node refuses every request, before it
 reads anything else. In all releases a refusal's code is _REFUSAL plus the node's wire version.
@@ -15,7 +17,8 @@ from fedfreq.errors import MalformedError, RefusedError
 
 QUERY = "fedfreq"
 VECTOR_SUM = "fedfreq_sum"
-WIRE_VERSION = 2  # raise it when any message, or the meaning of any vector, changes
+WIRE_VERSION = 3  # raise it when any message, or the meaning of any vector, changes
+NO_QUERY = "no query is open, as after a restart"
 _REFUSAL = 999  # Flower's own error codes are small numbers
 
 

@@ -13,7 +13,7 @@ from fedfreq.errors import InputError
 from fedfreq.option import Option, flag
 from fedfreq.protocols.base import Protocol
 from fedfreq.protocols.registry import BUILT_IN, protocol_named
-from fedfreq.summation import AGGREGATORS, Aggregator
+from fedfreq.summation import AGGREGATORS, MODES, Aggregator
 
 MAX_NODES = 1_000_000
 MAX_ROUNDS = 10_000
@@ -59,7 +59,10 @@ class Options:
         str, None, "Privacy", "What is hidden.", choices=("add-remove", "replace")
     )
     aggregation: str = _option(
-        str, "secure", "Privacy", "Whether vectors are masked.", choices=tuple(AGGREGATORS)
+        str, "secure", "Privacy", "Whether vectors are masked.", choices=("secure", "plain")
+    )
+    trust_mode: str | None = _option(
+        str, None, "Privacy", "What the nodes rely on.", choices=tuple(MODES)
     )
     colluders: float = _option(
         float, 0.05, "Privacy", "Share of a cohort that may side with the server.", low=0, high=0.45
@@ -110,6 +113,14 @@ class Options:
         for first, second in _EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")
+        if self.trust_mode and self.aggregation != "secure":
+            raise InputError(f"give --trust-mode or --aggregation {self.aggregation}, not both")
+        if self.aggregator.whole_noise and self.noise == "central":
+            raise InputError(
+                f"--trust-mode {self.trust_mode} leaves no noise for the server to add"
+            )
+        if self.aggregator.signed and self.neighbours:
+            raise InputError("nodes with a roster mask all pairs: leave --neighbours unset")
         if self.nodes and self.rounds and self.rounds > self.nodes:
             raise InputError(f"{self.rounds} rounds need more than {self.nodes} nodes")
         if self.ray_address and self.engine == "local":
@@ -146,7 +157,25 @@ class Options:
 
     @property
     def aggregator(self) -> Aggregator:
-        return AGGREGATORS[self.aggregation]
+        return AGGREGATORS[self.aggregator_name]
+
+    @property
+    def aggregator_name(self) -> str:
+        """Without a mode, that of a simulation. A deployment settles one at its handshake."""
+        return MODES[self.trust_mode] if self.trust_mode else self.aggregation
+
+    @property
+    def aggregator_choices(self) -> tuple[str, ...]:
+        """The aggregators that could serve, the best first. Local reports need no mode."""
+        if self.trust_mode or self.aggregation != "secure" or self.local:
+            return (self.aggregator_name,)
+        noised = self.noise != "central" and math.isfinite(self.epsilon)
+        return tuple(
+            name
+            for name in MODES.values()
+            if (noised or not AGGREGATORS[name].whole_noise)
+            and not (self.neighbours and AGGREGATORS[name].signed)
+        )
 
 
 COMMON: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}

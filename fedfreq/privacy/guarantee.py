@@ -5,15 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.protocols.base import Cost
-from fedfreq.summation import AGGREGATORS, Cohort
+from fedfreq.summation import AGGREGATORS, MODES, Aggregator, Cohort
 
 TRUSTED = {
     "local": "Only each user's own node, which randomises their report before sending it.",
     "distributed": "The server, to follow the protocol and to list real nodes; and all but a few "
     "nodes, to add their share of the noise under masks.",
     "central": "The server, fully: it sees sums or vectors without the noise.",
+}
+# Whom distributed noise trusts, in the modes that do not trust the server.
+_TRUSTED_IN = {
+    "whole-noise": "Only each user's own node, which adds the whole noise before sending anything.",
+    "roster": "All but a few of the nodes on the roster, to add their share of the noise under "
+    "masks. The server is not trusted.",
 }
 HIDDEN = {"add-remove": "adding or removing one user", "replace": "replacing one user"}
 
@@ -23,6 +30,7 @@ class Guarantee:
     """(epsilon, delta)-differential privacy under ``adjacency``, unless something ``voids`` it.
 
     ``trust`` is a key of TRUSTED. ``weakest`` is the cohort that withstands the fewest colluders.
+    ``aggregation`` is a key of AGGREGATORS.
     """
 
     epsilon: float
@@ -45,7 +53,7 @@ class Guarantee:
         local, aggregator = options.local, options.aggregator
         spent = spent or Cost(options.epsilon, 0.0 if local else options.delta)
         noiseless = math.isinf(spent.epsilon)
-        shared = aggregator.hides_vectors and options.noise == "distributed"
+        shared = (aggregator.hides_vectors or aggregator.whole_noise) and options.noise != "central"
         trust = "central" if noiseless or not (local or shared) else "distributed"
         voids = [
             noiseless and "No noise was added, so the sums can reveal single users.",
@@ -61,7 +69,7 @@ class Guarantee:
             spent.delta,
             options.adjacency,
             "local" if local and not noiseless else trust,
-            options.aggregation,
+            options.aggregator_name,
             tuple(dict.fromkeys(reason for reason in voids if reason)),
             _weakest(cohorts),
         )
@@ -74,7 +82,7 @@ class Guarantee:
             info["delta"] or 0.0,
             info["adjacency"],
             info["trust"],
-            info["settings"]["aggregation"],
+            MODES.get(info["settings"].get("trust_mode"), info["settings"]["aggregation"]),
             tuple(info["not_private_because"]),
             _weakest([Cohort(**details["cohort"]) for details in info["round_details"]]),
         )
@@ -88,22 +96,47 @@ class Guarantee:
             "delta": self.delta if noised else None,
             "adjacency": self.adjacency,
             "trust": self.trust,
+            "trust_mode": None if self.trust == "local" else self.aggregator.mode,
             "guarantee": {term.lower(): sentence for term, sentence in self.terms().items()},
         }
 
+    @property
+    def aggregator(self) -> Aggregator:
+        return AGGREGATORS[self.aggregation]
+
     def terms(self) -> dict[str, str]:
-        """The guarantee in words, under the headings Privacy, Trusted and Released."""
+        """The guarantee in words, under the headings Privacy, Trusted, Released and Noise."""
         privacy = f"epsilon {self.epsilon:.3g}, delta {self.delta:.3g} for {HIDDEN[self.adjacency]}"
         privacy += " (nominal)." if self.voids else "."
-        trusted = TRUSTED[self.trust]
+        trusted = who_is_trusted(self.trust, self.aggregator.mode)
+        noise, hidden = {}, self.aggregator.hides_vectors
         if math.isinf(self.epsilon):
             privacy, trusted = "none, no noise was added.", "Everyone who sees the estimates."
-        elif self.trust == "distributed" and self.weakest:
+        elif self.trust == "distributed" and self.weakest and hidden:
             trusted += f" Up to {self.weakest.colluders:,} of {self.weakest.size:,} may collude."
-        hidden = AGGREGATORS[self.aggregation].hides_vectors
+        elif self.trust == "distributed" and self.weakest:
+            noise = {"Noise": f"Each node added all of it. {_gain(self.weakest.size)}"}
         seen = "only the sum of each round's vectors" if hidden else "each node's vector"
         released = f"The server saw {seen}, and which nodes took part."
-        return {"Privacy": privacy, "Trusted": trusted, "Released": released}
+        return {"Privacy": privacy, "Trusted": trusted, "Released": released, **noise}
+
+
+def who_is_trusted(trust: str, mode: str | None) -> str:
+    return (trust == "distributed" and _TRUSTED_IN.get(mode or "")) or TRUSTED[trust]
+
+
+def _gain(nodes: int) -> str:
+    """Shared noise has n / h times the accounted variance, where whole noise has n times."""
+    if nodes < AGGREGATORS[MODES["roster"]].fewest_nodes:
+        return "Three nodes or more could share it, with a roster."
+    try:
+        how, cohort = "a roster (see `fedfreq init`)", Cohort.on_roster(nodes, nodes)
+    except InputError:
+        how, cohort = "trust-server, as they are too many for a roster,", Cohort.derive(nodes)
+    return (
+        f"With {how} the {nodes:,} nodes of a round would share it, and its standard deviation "
+        f"would be {math.sqrt(cohort.honest):.1f} times smaller."
+    )
 
 
 def _weakest(cohorts: Sequence[Cohort]) -> Cohort | None:

@@ -9,9 +9,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedfreq.arrays import Ints
-from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
+from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SetUp, SumConfig
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.node.pilot import users_in
@@ -20,6 +21,8 @@ from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
 from fedfreq.simulation.population import Part, Population
+from fedfreq.summation import AGGREGATORS, Signer
+from fedfreq.summation.cohort import MAX_ROSTER
 from fedfreq.users import Users
 
 
@@ -30,14 +33,14 @@ class DropoutSchedule:
     key: str
     dropout: float = 0.0
 
-    def leaves_at(self, node: int, config: RoundConfig) -> int | None:
+    def leaves_at(self, node: int, set_up: SetUp) -> int | None:
         """The stage of the round that the node fails to answer, if any."""
         if not self.dropout:
             return None
-        digest = hashlib.sha256(f"{self.key} dropout {node} {config.index}".encode()).digest()
+        digest = hashlib.sha256(f"{self.key} dropout {node} {set_up.index}".encode()).digest()
         if int.from_bytes(digest[:6]) >= self.dropout * 2**48:
             return None
-        return digest[6] % len(config.aggregator.server.stages)
+        return digest[6] % len(set_up.aggregator.server.stages)
 
     def users_in(self, part: str, node: int, users: Users) -> Users:
         return users_in(part, users, hashlib.sha256(f"{self.key} pilot {node}".encode()).digest())
@@ -54,16 +57,30 @@ class SimulatedSite(Site):
     def greet(self, handshake: HandshakeRequest) -> int:
         return self.node
 
+    def offer(self, opening: Opening) -> Offer:
+        """Whatever is asked, but a roster only if nothing else will do."""
+        unsigned = tuple(name for name in opening.aggregations if not AGGREGATORS[name].signed)
+        return Offer(unsigned or opening.aggregations)
+
+    def signer(self) -> Signer:
+        keys, roster = _made_up_roster()
+        return Signer(keys[self.node % MAX_ROSTER], roster)
+
     def admit(self, config: SumConfig, table: str) -> None:
         pass
 
     def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
         return self.dropouts.users_in(config.part, self.node, self.users(handshake, domain))
 
-    def drops_out(self, config: SumConfig, stage: int) -> bool:
-        return isinstance(config, RoundConfig) and stage == self.dropouts.leaves_at(
-            self.node, config
-        )
+    def drops_out(self, set_up: SetUp, stage: int) -> bool:
+        return stage == self.dropouts.leaves_at(self.node, set_up)
+
+
+@lru_cache(maxsize=1)
+def _made_up_roster() -> tuple[list[Ed25519PrivateKey], frozenset[bytes]]:
+    """The same in every process, and no secret."""
+    keys = [Ed25519PrivateKey.from_private_bytes(n.to_bytes(32)) for n in range(MAX_ROSTER)]
+    return keys, frozenset(key.public_key().public_bytes_raw() for key in keys)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,14 +6,18 @@ from typing import ClassVar
 
 from fedfreq.arrays import Ints
 from fedfreq.errors import MalformedError, RoundFailedError
+from fedfreq.summation import wire
 from fedfreq.summation.cohort import Cohort
 from fedfreq.summation.residues import Layout, Residues
+
+BRING_BACK = "bring the missing nodes back, and raise --timeout if they were late"
 
 
 class Sum(ABC):
     """The server's side of one round among nodes at positions 0 to ``cohort.size - 1``.
 
     Until ``done``: send the ``requests``, ``receive`` each reply, and ``advance``.
+    Any layout will do until the input stage, if ``bind`` gives the right one before it.
     """
 
     stages: ClassVar[tuple[str, ...]]
@@ -21,13 +25,23 @@ class Sum(ABC):
 
     def __init__(self, cohort: Cohort, layout: Layout, session: bytes) -> None:
         self.cohort = cohort
-        self.layout = layout
         self.session = session
         self.stage = 0
         self.included: list[int] = []
         self._asked = set(range(cohort.size))
         self._answered: set[int] = set()
+        self.bind(layout)
+
+    def bind(self, layout: Layout, config: bytes = b"") -> None:
+        """Describe the vectors. Masked ones add up only among nodes with the same ``config``."""
+        self.layout = layout
+        self._digests = wire.digests(self.cohort, layout, self.session, config)
         self._sum = Residues(layout)
+
+    @staticmethod
+    def most_dropouts(size: int, colluders: int) -> int:
+        """The most that any setting lets such a sum survive."""
+        return size - 1
 
     @property
     def done(self) -> bool:
@@ -41,8 +55,12 @@ class Sum(ABC):
         return self._sum.signed()
 
     def requests(self) -> Iterator[tuple[int, bytes]]:
-        """This stage's message for each node that is still in."""
-        return ((position, self._request(position)) for position in sorted(self._asked))
+        """This stage's message for each node that is ``awaited``."""
+        return ((position, self._request(position)) for position in self.awaited())
+
+    def awaited(self) -> list[int]:
+        """The nodes that are still in, and have not answered this stage."""
+        return sorted(self._asked - self._answered)
 
     def receive(self, position: int, data: bytes) -> None:
         """Take one node's reply. A MalformedError changes nothing."""
@@ -54,18 +72,23 @@ class Sum(ABC):
     def advance(self) -> None:
         """Close the stage. Nodes that have not answered are out for good."""
         size, left = self.cohort.size, len(self._answered)
-        needed = size - self.cohort.dropouts
-        if self.stage <= self.input_stage and left < needed:
+        if left < (needed := self._needed()):
+            tolerable = size - left <= self.most_dropouts(size, self.cohort.colluders)
             raise RoundFailedError(
                 f"only {left} of {size} nodes were left after the {self.stages[self.stage]} stage "
                 f"and the round needs {needed}, so nothing was released: "
-                "raise --max-dropout or --timeout"
+                + "raise --max-dropout, or " * tolerable
+                + BRING_BACK
             )
         self._close()
         if self.stage == self.input_stage:
             self.included = sorted(self._answered)
         self.stage += 1
         self._asked, self._answered = set() if self.done else self._answered, set()
+
+    def _needed(self) -> int:
+        """The fewest replies with which this stage can close."""
+        return self.cohort.size - self.cohort.dropouts if self.stage <= self.input_stage else 0
 
     @abstractmethod
     def _request(self, position: int) -> bytes: ...

@@ -15,11 +15,13 @@ from fedfreq.errors import InputError, RefusedError
 BREACH = 2**-40
 ABORT = 2**-20
 MAX_SIZE = 1_000_000
+MAX_ROSTER = 200  # Every node shares with, and verifies, every other.
 MAX_NEIGHBOURS = 1000  # Sharing a secret takes time in the square of this.
 # Up to here the complete graph costs a node no more than a large cohort's ring does.
 COMPLETE_SIZE = 40
 # The accepted chance of too many dropouts, when nodes drop at half the tolerated rate.
 RARE = 1e-3
+ALONE = "give a sketch --trust-mode whole-noise and a local protocol --aggregation plain"
 
 
 @dataclass(frozen=True)
@@ -86,26 +88,12 @@ class Cohort:
 
         Given ``neighbours`` (rounded up to an even number), ``breach`` may pass ``BREACH``.
         """
-        if not (colluders >= 0 and 0 <= max_dropout < 0.5 and colluders + max_dropout < 1):
-            raise InputError(
-                "--max-dropout must be from 0 to under 0.5, --colluders at least 0, "
-                "and the two together under 1"
-            )
         if size > MAX_SIZE:
             raise InputError(f"a cohort has at most {MAX_SIZE:,} nodes: raise --rounds")
         if neighbours is not None and neighbours < 1:
             raise InputError("a secure sum needs --neighbours of at least 2")
-        corrupt = _share_of(size, colluders)
-        if size - corrupt < 2:
-            raise InputError(
-                f"a secure sum needs 2 honest nodes in a round, and a cohort of {size} with "
-                f"{corrupt} colluding has {size - corrupt}: use more nodes or fewer rounds, "
-                "or lower --colluders"
-            )
-        most = min(size - corrupt - 2, (size - 1) // 2)
-        dropouts = min(_share_of(size, max_dropout), most)
-        while dropouts < most and _binomial_above(dropouts, size, max_dropout / 2) >= RARE:
-            dropouts += 1
+        corrupt = _colluding(size, size, colluders, max_dropout)
+        dropouts = _dropping(size, max_dropout, most_masked_dropouts(size, corrupt))
 
         if neighbours is None and size > COMPLETE_SIZE:
             neighbours = _fewest_neighbours(size, corrupt, dropouts)
@@ -119,20 +107,69 @@ class Cohort:
             # At a threshold of 1 each share would be the secret itself.
             threshold = max(2, _highest_threshold(size, dropouts, wanted))
             return cls(size, corrupt, dropouts, wanted, threshold)
-        # Above (n + c) / 2, no split of the honest nodes yields both secrets of one.
-        threshold = min((size + corrupt) // 2 + 1, size - dropouts)
-        return cls(size, corrupt, dropouts, size - 1, threshold)
+        return cls(size, corrupt, dropouts, size - 1, min(quorum(size, corrupt), size - dropouts))
+
+    @classmethod
+    def on_roster(
+        cls, size: int, roster: int, colluders: float = 0.05, max_dropout: float = 0.10
+    ) -> Self:
+        """The cohort of a signed sum. ``colluders`` is a share of the whole ``roster``."""
+        if roster > MAX_ROSTER:
+            raise InputError(f"a roster has at most {MAX_ROSTER} nodes, not {roster:,}")
+        corrupt = _colluding(size, roster, colluders, max_dropout)
+        dropouts = _dropping(size, max_dropout, most_signed_dropouts(size, corrupt))
+        return cls(size, corrupt, dropouts, size - 1, quorum(size, corrupt))
+
+
+def quorum(size: int, colluders: int) -> int:
+    """The least t above (n + c) / 2: any two sets of t nodes have an honest one in common."""
+    return (size + colluders) // 2 + 1
+
+
+def most_masked_dropouts(size: int, colluders: int) -> int:
+    return min(size - colluders - 2, (size - 1) // 2)
+
+
+def most_signed_dropouts(size: int, colluders: int) -> int:
+    return min(size - colluders - 2, size - quorum(size, colluders))
+
+
+def _colluding(size: int, among: int, colluders: float, max_dropout: float) -> int:
+    if not (colluders >= 0 and 0 <= max_dropout < 0.5 and colluders + max_dropout < 1):
+        raise InputError(
+            "--max-dropout must be from 0 to under 0.5, --colluders at least 0, "
+            "and the two together under 1"
+        )
+    if size - (corrupt := _share_of(among, colluders)) < 2:
+        raise InputError(
+            f"a secure sum needs 2 honest nodes in a round, and a cohort of {size} with "
+            f"{corrupt} colluding has {max(size - corrupt, 0)}: use more nodes or fewer rounds, "
+            + "lower --colluders, " * (corrupt > 1)
+            + f"or {ALONE}"
+        )
+    return corrupt
+
+
+def _dropping(size: int, max_dropout: float, most: int) -> int:
+    dropouts = min(_share_of(size, max_dropout), most)
+    while dropouts < most and _binomial_above(dropouts, size, max_dropout / 2) >= RARE:
+        dropouts += 1
+    return dropouts
+
+
+def check_colluders(cohort: Cohort, among: int, share: float) -> None:
+    if cohort.colluders < (floor := _share_of(among, share)):
+        raise RefusedError(
+            f"the round withstands {cohort.colluders} colluders, under this node's floor of "
+            f"{floor}: raise --colluders"
+        )
 
 
 def check_cohort(cohort: Cohort, min_size: int, min_colluders_share: float) -> None:
     """Refuse a cohort that protects a node less than the node's own floors ask."""
     if cohort.size < min_size:
         raise RefusedError(f"a cohort of {cohort.size} is under this node's floor of {min_size}")
-    if cohort.colluders < (floor := _share_of(cohort.size, min_colluders_share)):
-        raise RefusedError(
-            f"the round withstands {cohort.colluders} colluders, under this node's floor of "
-            f"{floor}: raise --colluders"
-        )
+    check_colluders(cohort, cohort.size, min_colluders_share)
     # On the complete graph a node sees for itself that enough of the cohort is in the sum.
     if cohort.size <= COMPLETE_SIZE and not cohort.complete:
         raise RefusedError(f"a cohort of {cohort.size} masks all pairs: leave --neighbours unset")

@@ -45,6 +45,7 @@ def plain_reply(
     layout: Layout,
     session: bytes,
     vector: Callable[[], Ints],
+    config: bytes = b"",
 ) -> tuple[bytes, bytes]:
     """Answer a PlainSum: the node's new state and its reply. Arguments as for ``secure_reply``."""
     if state:

@@ -11,6 +11,8 @@ two sealing keys are independent outputs of HKDF. So one key exchange a peer doe
 
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -38,35 +40,54 @@ def secure_reply(
     layout: Layout,
     session: bytes,
     vector: Callable[[], Ints],
+    config: bytes = b"",
 ) -> tuple[bytes, bytes]:
     """Answer one stage of a SecureSum: the node's new state and its reply.
 
     ``state`` is empty at first. It is secret, and must replace the old one before the reply is
     sent: that is what keeps a node from answering a stage twice. ``vector`` gives the input, of
     shape (length,), and is called once, after the input stage's request has passed every check.
+    ``cohort`` counts from the share stage on, and ``layout`` and ``config`` from the input stage.
     """
-    digest = wire.round_digest(cohort, layout, session)
-    if not cohort.neighbours:
-        raise RefusedError("a secure sum needs a cohort with neighbours")
-    if state and not state.startswith(digest):
-        raise RefusedError("the cohort, layout or session differs from that of the earlier stages")
-    due, kept = state[len(digest)] if state else wire.ADVERTISE, state[len(digest) + 1 :]
-    stage, body = wire.unframe(digest, request)
-    if stage > wire.UNMASK:
-        raise MalformedError(f"there is no stage {stage}")
-    if stage != due:
-        fault = "was already answered" if stage < due else "came out of order"
-        raise RefusedError(f"the {wire.STAGES[stage]} stage {fault}")
+    return SecureNode(cohort, layout, session, vector, config).reply(state, request)
 
-    if stage == wire.ADVERTISE:
-        kept, reply = _advertise(body)
-    elif stage == wire.SHARE:
-        kept, reply = _share(kept, body, cohort, digest)
-    elif stage == wire.INPUT:
-        kept, reply = _mask(kept, body, cohort, layout, vector)
-    else:
-        kept, reply = b"", _unmask(kept, body, cohort)
-    return digest + bytes([stage + 1]) + kept, wire.frame(digest, stage, reply)
+
+@dataclass
+class SecureNode:
+    stages: ClassVar[tuple[str, ...]] = wire.STAGES
+
+    cohort: Cohort
+    layout: Layout
+    session: bytes
+    vector: Callable[[], Ints]
+    config: bytes
+
+    def reply(self, state: bytes, request: bytes) -> tuple[bytes, bytes]:
+        """A state is the digest of the stage last answered, the stage now due, and the secrets."""
+        digests = wire.digests(self.cohort, self.layout, self.session, self.config)
+        due = state[wire.DIGEST_BYTES] if state else wire.ADVERTISE
+        if (stage := wire.stage_of(request)) >= len(self.stages):
+            raise MalformedError(f"there is no stage {stage}")
+        _, body = wire.unframe(digests[stage], request)
+        if stage > wire.ADVERTISE and not self.cohort.neighbours:
+            raise RefusedError("a secure sum needs a cohort with neighbours")
+        if stage != due:
+            fault = "was already answered" if stage < due else "came out of order"
+            raise RefusedError(f"the {self.stages[stage]} stage {fault}")
+        if state and not state.startswith(digests[stage - 1]):
+            raise RefusedError("the round's terms differ from those of its earlier stages")
+        kept, reply = self._answer(stage, state[wire.DIGEST_BYTES + 1 :], body, digests[stage])
+        return digests[stage] + bytes([stage + 1]) + kept, wire.frame(digests[stage], stage, reply)
+
+    def _answer(self, stage: int, kept: bytes, body: bytes, digest: bytes) -> tuple[bytes, bytes]:
+        """The secrets to keep, and the body of the reply."""
+        if stage == wire.ADVERTISE:
+            return _advertise(body)
+        if stage == wire.SHARE:
+            return _share(kept, body, self.cohort, digest)
+        if stage == wire.INPUT:
+            return _mask(kept, body, self.cohort, self.layout, self.vector, digest)
+        return b"", _unmask(kept, body, self.cohort)
 
 
 def _advertise(body: bytes) -> tuple[bytes, bytes]:
@@ -106,7 +127,12 @@ def _share(kept: bytes, body: bytes, cohort: Cohort, digest: bytes) -> tuple[byt
 
 
 def _mask(
-    kept: bytes, body: bytes, cohort: Cohort, layout: Layout, vector: Callable[[], Ints]
+    kept: bytes,
+    body: bytes,
+    cohort: Cohort,
+    layout: Layout,
+    vector: Callable[[], Ints],
+    digest: bytes,
 ) -> tuple[bytes, bytes]:
     own_share, self_seed = kept[:SHARE_BYTES], kept[SHARE_BYTES : 2 * SHARE_BYTES]
     links = wire.pieces(kept[2 * SHARE_BYTES :], _LINK_BYTES)
@@ -117,13 +143,13 @@ def _mask(
     _require_peers(sum(present), cohort)
 
     masked = Residues.of(layout, vector())
-    masked.add_mask(self_seed, 1)
+    masked.add_mask(wire.mask_seed(self_seed, digest), 1)
     sealed = iter(wire.pieces(body[len(links) :], wire.SEALED_BYTES))
     held = [own_share]
     for link, is_present in zip(links, present, strict=True):
         shares = None
         if is_present:
-            masked.add_mask(link[1:-KEY_BYTES], 1 if link[0] else -1)
+            masked.add_mask(wire.mask_seed(link[1:-KEY_BYTES], digest), 1 if link[0] else -1)
             # Shares that do not open are the peer's fault, and its other holders can stand in.
             shares = wire.unseal(link[-KEY_BYTES:], next(sealed))
         held.append(bytes([is_present]) + (shares or 2 * NO_SHARE))

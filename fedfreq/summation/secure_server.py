@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from fedfreq.errors import MalformedError, RoundFailedError
 from fedfreq.randomness import generator
 from fedfreq.summation import wire
-from fedfreq.summation.base import Sum
-from fedfreq.summation.cohort import Cohort
+from fedfreq.summation.base import BRING_BACK, Sum
+from fedfreq.summation.cohort import Cohort, most_masked_dropouts
 from fedfreq.summation.residues import Layout, Residues
 from fedfreq.summation.shamir import NO_SHARE, SHARE_BYTES, rebuild
 from fedfreq.summation.wire import COMMITMENT_BYTES, SEALED_BYTES
@@ -21,37 +21,42 @@ class SecureSum(Sum):
 
     stages = wire.STAGES
     input_stage = wire.INPUT
+    most_dropouts = staticmethod(most_masked_dropouts)
 
     def __init__(self, cohort: Cohort, layout: Layout, session: bytes) -> None:
         if not cohort.neighbours:
             raise ValueError("a secure sum needs a cohort with neighbours")
         super().__init__(cohort, layout, session)
-        self._digest = wire.round_digest(cohort, layout, session)
         self._probe = X25519PrivateKey.generate()
         self._keys: dict[int, bytes] = {}
         self._known_keys: set[bytes] = set()
         self._peers: dict[int, list[int]] = {}  # Sorted, and only those that advertised.
         self._dealt: dict[int, bytes] = {}  # Replies to the share stage.
+        self._survivors: set[int] = set()
         self._revealed: dict[int, bytes] = {}  # Replies to the unmask stage.
 
     def _request(self, position: int) -> bytes:
+        return wire.frame(self._digests[self.stage], self.stage, self._body(position))
+
+    def _body(self, position: int) -> bytes:
         peers = self._peers.get(position, [])
         if self.stage == wire.ADVERTISE:
-            body = b""
-        elif self.stage == wire.SHARE:
-            body = b"".join([self._keys[peer] for peer in peers])
-        elif self.stage == wire.INPUT:
+            return b""
+        if self.stage == wire.SHARE:
+            return b"".join([self._keys[peer] for peer in peers])
+        if self.stage == wire.INPUT:
             sealed = [self._sealed(peer, position) for peer in peers if peer in self._dealt]
-            body = bytes([peer in self._dealt for peer in peers]) + b"".join(sealed)
-        else:
-            body = bytes(map(self._wanted, peers))
-        return wire.frame(self._digest, self.stage, body)
+            return bytes([peer in self._dealt for peer in peers]) + b"".join(sealed)
+        return bytes(map(self._wanted, peers))
 
     def _accept(self, position: int, data: bytes) -> None:
-        stage, body = wire.unframe(self._digest, data)
+        stage, body = wire.unframe(self._digests[self.stage], data)
         if stage != self.stage:
             raise MalformedError(f"the reply is not for the {self.stages[self.stage]} stage")
-        if stage == wire.ADVERTISE:
+        self._take(position, body)
+
+    def _take(self, position: int, body: bytes) -> None:
+        if (stage := self.stage) == wire.ADVERTISE:
             # A low-order or copied key would make the node's neighbours fail, so stop it here.
             wire.exchange(self._probe, body)
             if body in self._known_keys:
@@ -74,10 +79,12 @@ class SecureSum(Sum):
                 for position, neighbours in draw_graph(self.cohort)
                 if position in self._answered
             }
-        elif self.stage == wire.UNMASK:
+        elif self.stage == wire.INPUT:
+            self._survivors = self._answered
+        elif self.stage == len(self.stages) - 1:
             # Every secret first, so that a failure leaves the sum as it was.
             for seed, sign in list(self._leftover_masks()):
-                self._sum.add_mask(seed, -sign)
+                self._sum.add_mask(wire.mask_seed(seed, self._digests[wire.INPUT]), -sign)
             self._dealt.clear()
             self._revealed.clear()
 
@@ -90,8 +97,8 @@ class SecureSum(Sum):
         return self._dealt[sender][start : start + SEALED_BYTES]
 
     def _wanted(self, node: int) -> int:
-        """In the unmask stage, whose nodes are the included ones: the secret of ``node`` to ask."""
-        if node in self._asked:
+        """After the input stage: the secret of ``node`` to ask for."""
+        if node in self._survivors:
             return wire.SELF_SEED
         return wire.RECOVERY_KEY if node in self._dealt else wire.NEITHER
 
@@ -99,15 +106,15 @@ class SecureSum(Sum):
         """The seed and sign of each mask in the sum that no other mask cancels."""
         for node, dealt in self._dealt.items():
             peers = self._peers[node]
-            if node in self._asked:
+            if node in self._survivors:
                 yield self._secret(node, dealt[:COMMITMENT_BYTES]), 1
-            elif not self._asked.isdisjoint(peers):
+            elif not self._survivors.isdisjoint(peers):
                 recovery_key = self._secret(node, dealt[COMMITMENT_BYTES : 2 * COMMITMENT_BYTES])
                 escrow = dealt[2 * COMMITMENT_BYTES + len(peers) * SEALED_BYTES :]
                 if (seeds := wire.unseal(recovery_key, escrow)) is None:
                     raise _faulty(node)
                 for peer, seed in zip(peers, wire.pieces(seeds, wire.KEY_BYTES), strict=True):
-                    if peer in self._asked:
+                    if peer in self._survivors:
                         yield seed, 1 if self._keys[peer] < self._keys[node] else -1
 
     def _secret(self, node: int, commitment: bytes) -> bytes:
@@ -118,7 +125,8 @@ class SecureSum(Sum):
             raise RoundFailedError(
                 f"only {len(shares)} shares of node {node}'s secret came back in the unmask stage "
                 f"and {threshold} are needed, so nothing was released: "
-                "raise --max-dropout or --timeout"
+                + "raise --max-dropout, or " * (not self.cohort.complete)
+                + BRING_BACK
             )
         for chosen in combinations(shares, threshold):
             if wire.commit(secret := rebuild(dict(chosen))) == commitment:

@@ -13,14 +13,24 @@ input      1 or 0 for each peer: whether it shared;   masked vector
            the sealed shares of those that did
 unmask     for each peer, the secret that is wanted   its own share, then one for each peer
 =========  =========================================  ==========================================
+
+The signed sum (signed_node.py) signs the public keys, and unmasks in two stages:
+
+confirm    for each peer, the secret that is wanted   its signature on that list
+unmask     a threshold of identities, each with its   its own share, then one for each peer
+           signature
 """
 
 import hashlib
+from collections.abc import Iterable
 from functools import lru_cache
 
-from cryptography.exceptions import InvalidTag
+from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 from xxhash import xxh3_64_digest
 
 from fedfreq.errors import MalformedError
@@ -29,13 +39,18 @@ from fedfreq.summation.residues import Layout
 from fedfreq.summation.shamir import SHARE_BYTES
 
 STAGES = ("advertise", "share", "input", "unmask")
+SIGNED_STAGES = ("advertise", "share", "input", "confirm", "unmask")
 ADVERTISE, SHARE, INPUT, UNMASK = range(4)
+CONFIRM = 3
 # Which of a peer's secrets the server wants a share of: flags, one byte a peer.
 NEITHER, SELF_SEED, RECOVERY_KEY = 0, 1, 2
 
 CHECKSUM_BYTES = 8
 FRAME_BYTES = 1 + CHECKSUM_BYTES
 PUBLIC_KEY_BYTES = 32
+SIGNATURE_BYTES = 64
+SIGNED_BYTES = PUBLIC_KEY_BYTES + SIGNATURE_BYTES  # An identity, then its signature.
+DIGEST_BYTES = 32
 KEY_BYTES = 16
 TAG_BYTES = 16
 COMMITMENT_BYTES = 16
@@ -45,10 +60,26 @@ _NONCE = bytes(12)  # Every key seals one message.
 
 
 @lru_cache(maxsize=16)
-def round_digest(cohort: Cohort, layout: Layout, session: bytes) -> bytes:
-    """What ties states, messages and keys to one round."""
-    numbers = " ".join(f"{number:d}" for part in (cohort, layout) for number in vars(part).values())
-    return hashlib.sha256(f"fedfreq secure sum 1: {numbers}\n".encode() + session).digest()
+def digests(
+    cohort: Cohort, layout: Layout, session: bytes, config: bytes = b""
+) -> tuple[bytes, ...]:
+    """For each stage, what ties its messages, states and keys to one round.
+
+    Keys depend on the session alone, shares on the cohort too, and masks on everything. So a sum
+    can be set up before its vectors are described.
+    """
+    keys = hashlib.sha256(b"fedfreq secure sum 2\n" + session).digest()
+    shares = hashlib.sha256(keys + _numbers(cohort)).digest()
+    masks = hashlib.sha256(shares + _numbers(layout) + config).digest()
+    return keys, shares, masks, masks, masks
+
+
+def _numbers(part: Cohort | Layout) -> bytes:
+    return b" ".join(b"%d" % number for number in vars(part).values()) + b"\n"
+
+
+def stage_of(message: bytes) -> int:
+    return message[0] if message else 0
 
 
 def frame(digest: bytes, stage: int, body: bytes) -> bytes:
@@ -80,11 +111,56 @@ def pieces(data: bytes, size: int) -> list[bytes]:
     return [data[start : start + size] for start in range(0, len(data), size)]
 
 
+def join(*parts: bytes) -> bytes:
+    """Each part behind its length, but for the last."""
+    return b"".join([*(len(part).to_bytes(4) + part for part in parts[:-1]), parts[-1]])
+
+
+def split(data: bytes, count: int) -> list[bytes]:
+    """The ``count`` parts that were joined."""
+    if count == 1:
+        return [data]
+    if len(data) < (end := 4 + int.from_bytes(data[:4])):
+        raise MalformedError("a part of the message is cut short")
+    return [data[4:end], *split(data[end:], count - 1)]
+
+
 def exchange(private_key: X25519PrivateKey, public_key: bytes) -> bytes:
     try:
         return private_key.exchange(X25519PublicKey.from_public_bytes(public_key))
     except ValueError:
         raise MalformedError("a public key has the wrong length or a low order") from None
+
+
+def mask_seed(seed: bytes, digest: bytes) -> bytes:
+    """Masks cancel only between nodes that were told the same layout and configuration."""
+    return HKDFExpand(SHA256(), KEY_BYTES, digest).derive(seed)
+
+
+def key_statement(digest: bytes, public_key: bytes) -> bytes:
+    return b"fedfreq key" + digest + public_key
+
+
+def members_digest(digest: bytes, signed_keys: Iterable[bytes]) -> bytes:
+    """Names a cohort's public keys with their identities, in whatever order they come."""
+    members = sorted(entry[:-SIGNATURE_BYTES] for entry in signed_keys)
+    return hashlib.sha256(digest + b"".join(members)).digest()
+
+
+def list_statement(digest: bytes, members: bytes, wanted: Iterable[tuple[bytes, int]]) -> bytes:
+    """For each identity: whether it survived, was masked with and dropped out, or neither."""
+    listed = b"".join(identity + bytes([flag]) for identity, flag in sorted(wanted))
+    return b"fedfreq list" + hashlib.sha256(digest + members + listed).digest()
+
+
+def signer_of(signed: bytes, statement: bytes) -> bytes:
+    """The identity in ``signed``, once its signature on the statement is verified."""
+    identity, signature = signed[:PUBLIC_KEY_BYTES], signed[PUBLIC_KEY_BYTES:]
+    try:
+        Ed25519PublicKey.from_public_bytes(identity).verify(signature, statement)
+    except (InvalidSignature, ValueError):
+        raise MalformedError("a signature is forged, or is for another round or list") from None
+    return identity
 
 
 def commit(secret: bytes) -> bytes:

@@ -43,7 +43,7 @@ def read(simulation: Simulation, query: Query, estimator: str | None = None) -> 
 def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
     config, pseudonyms = coming.config, query.cohorts[coming.cohort]
     input_stage = config.aggregator.server.input_stage
-    stages = [simulation.dropouts.leaves_at(node, config) for node in pseudonyms.tolist()]
+    stages = [simulation.dropouts.leaves_at(node, config.set_up) for node in pseudonyms.tolist()]
     leaves = np.array([np.inf if stage is None else stage for stage in stages])
     counted = pseudonyms[leaves > input_stage]
     if len(counted) < (needed := config.cohort.size - config.cohort.dropouts):

@@ -57,7 +57,12 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "download_bytes_per_node": round(download),
         "domain_bytes": len(query.domain.as_bytes),
         "seconds": None,
-        "warnings": [*_failures(rounds), *estimate.warnings, *filter(None, [missed])],
+        "warnings": [
+            *query.warnings,
+            *_failures(rounds),
+            *estimate.warnings,
+            *filter(None, [missed]),
+        ],
         "target_missed": missed or None,
         "query": query.id,
         "round_details": [_details(past) for past in rounds],

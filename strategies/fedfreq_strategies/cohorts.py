@@ -44,15 +44,17 @@ def set_aside_pilot(cohorts: list[Ints], options: Options) -> tuple[Ints, list[I
     return pseudonyms[:taken], np.array_split(pseudonyms[taken:], len(cohorts))
 
 
-def threat_model(size: int, options: Options) -> Cohort:
+def threat_model(size: int, options: Options, roster: int) -> Cohort:
+    """``roster`` counts the nodes that the cohort could have been picked from."""
     aggregator = options.aggregator
     shares_noise = options.noise == "distributed" and math.isfinite(options.epsilon)
     # Nodes that share neither masks nor noise do not depend on each other.
     depend = aggregator.hides_vectors or (shares_noise and not options.local)
     dropouts = options.max_dropout if depend else 1.0
-    return aggregator.cohort(size, options.colluders, dropouts, options.neighbours)
+    return aggregator.cohort(size, options.colluders, dropouts, options.neighbours, roster)
 
 
-def most_inflation(cohort: Cohort, central: bool) -> float:
+def most_inflation(cohort: Cohort, options: Options) -> float:
     """The most noise variance that a sum holds, over the accounted one."""
-    return 1.0 if central else cohort.size / cohort.honest
+    central = options.noise == "central"
+    return 1.0 if central else cohort.size / options.aggregator.noise_shares(cohort)

@@ -1,16 +1,15 @@
 """A query as a series of exchanges: the handshake, then each round's stages."""
 
 import logging
-import math
 import secrets
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedfreq.configs import HandshakeRequest, HandshakeResponse
+from fedfreq.configs import HandshakeRequest
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.messages import QUERY
@@ -19,7 +18,8 @@ from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import SAVED_QUERY
 
 from . import saved
-from .exchange import Exchange, wait_for_nodes
+from .exchange import Exchange
+from .handshake import Handshake
 from .query import Query, Round
 from .summing import Summing
 
@@ -45,9 +45,7 @@ class Collection:
     simulation: str = ""
     nodes: int | None = None
     progress: Progress | None = None
-    groups: dict[int, int] = field(default_factory=dict)  # by pseudonym, as the next
-    node_ids: dict[int, int] = field(default_factory=dict)
-    lack_domain: set[int] = field(default_factory=set)
+    _prepared: Summing | None = None  # set up during the round before
 
     def exchanges(self, grid: Grid) -> Generator[Exchange, None, Query]:
         """Yield each exchange, to be carried out among the nodes of ``grid``."""
@@ -56,14 +54,20 @@ class Collection:
             query = saved.resumed(folder, self.options, self.domain, self.about)
             if query.next_round() is None:
                 return query
-        yield from self._handshake(query.id if query else self.query_id, grid)
-        query = query or Query.plan(
-            self.query_id, self.options, self.domain, self.groups, self.about
+        options = query.options if query else self.options
+        request = HandshakeRequest.opening(
+            query.id if query else self.query_id, options, self.domain
         )
+        if query:  # its mode is settled
+            chosen = (options.aggregator_name,)
+            request = replace(request, aggregations=chosen, first_round=len(query.rounds))
+        handshake = Handshake(grid, QUERY, replace(request, simulation=self.simulation), options)
+        yield from handshake.open(self.nodes or options.nodes)
+        query = self._agreed(handshake, query)
         while (coming := query.next_round()) is not None:
             if folder and not query.rounds:
                 saved.save_query(query, folder)
-            query.rounds.append(ended := (yield from self._round(query, coming)))
+            query.rounds.append(ended := (yield from self._round(query, coming, handshake)))
             if folder:
                 saved.save_round(ended, folder)
             if self.progress is None:
@@ -72,36 +76,32 @@ class Collection:
                 log.log(level, "fedfreq: %s: %s", ended.name, outcome)
         return query
 
-    def _handshake(self, query_id: str, grid: Grid) -> Iterator[Exchange]:
-        """Find the nodes that agree to the query. Nothing has been spent if this fails."""
-        options, wanted = self.options, self.nodes or self.options.nodes
-        nodes = wait_for_nodes(grid, wanted, options.timeout)
-        request = HandshakeRequest.opening(query_id, options, self.domain)
-        parts = {"handshake": replace(request, simulation=self.simulation).as_bytes}
+    def _agreed(self, handshake: Handshake, resumed: Query | None) -> Query:
+        """The query among the nodes whose floors all of its cohorts meet."""
+        options, warnings = handshake.settle()
+        while True:
+            groups = {name: response.group for name, response in handshake.responses.items()}
+            query = resumed or replace(
+                Query.plan(
+                    self.query_id, options, self.domain, groups, self.about, handshake.roster
+                ),
+                warnings=warnings,
+            )
+            if not handshake.turn_away(query.threat_models()):
+                return query
 
-        def receive(node: int, body: bytes) -> None:
-            response = HandshakeResponse.from_bytes(body)
-            if self.node_ids.setdefault(response.pseudonym, node) != node:
-                exchange.reasons["it shares its ledger and its data setting with another"] += 1
-            elif not response.has_domain:
-                self.lack_domain.add(node)
-            self.groups.setdefault(response.pseudonym, response.group)
-
-        exchange = Exchange(QUERY, options.timeout, ((node, parts) for node in nodes), receive)
-        yield exchange
-        told = f"{len(self.groups)} of {len(nodes)} nodes accepted the query{exchange.why()}"
-        if len(self.groups) < math.ceil((wanted or len(nodes)) * (1 - options.max_dropout)):
-            raise RoundFailedError(f"only {told}, so it was not run")
-        if len(self.groups) < len(nodes):
-            log.warning("fedfreq: %s", told)
-
-    def _round(self, query: Query, coming: Round) -> Generator[Exchange, None, Round]:
+    def _round(
+        self, query: Query, coming: Round, handshake: Handshake
+    ) -> Generator[Exchange, None, Round]:
+        yield from handshake.rejoin()
         pseudonyms, asked = query.cohorts[coming.cohort], False
-        nodes = [self.node_ids.get(pseudonym) for pseudonym in pseudonyms.tolist()]
-        domain = {"domain": self.domain.as_bytes} if self.lack_domain else {}
-        summing = Summing(coming.config, nodes, lambda n: domain if n in self.lack_domain else {})
+        members, set_up, summing = pseudonyms.tolist(), coming.config.set_up, self._prepared
+        if not (summing and summing.carries_data and summing.set_up == set_up):
+            summing = Summing(set_up, members, handshake)
+        following = query.set_up_after(coming)
+        self._prepared = Summing(following, members, handshake) if following else None
         try:
-            for exchange in summing.exchanges(QUERY, self.options.timeout):
+            for exchange in summing.exchanges(coming.config, self.domain.as_bytes, self._prepared):
                 asked |= summing.carries_data
                 if summing.carries_data and self.folder:  # a resumed server must not ask again
                     saved.save_round(
@@ -115,8 +115,8 @@ class Collection:
         except RoundFailedError as error:
             return coming.failed(str(error), asked)
         included = summing.sum.included
+        nodes = [handshake.node_ids.get(member) for member in members]
         counted = {nodes[place] for place in included}
-        self.lack_domain -= counted
         missing = sorted(node for node in nodes if node is not None and node not in counted)
         traffic = int(summing.upload[included].sum()), int(summing.download[included].sum())
         return replace(coming, missing=missing).summed(

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedfreq.arrays import Ints
-from fedfreq.configs import RoundConfig, field_values
+from fedfreq.configs import RoundConfig, SetUp, field_values
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
@@ -16,6 +16,7 @@ from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
 from fedfreq.randomness import generator
+from fedfreq.summation import Cohort
 
 from . import cohorts
 
@@ -48,7 +49,7 @@ class Round:
 
     @cached_property
     def sum(self) -> RoundSum[Any]:
-        inflation = 1.0 if self.config.central else len(self.counted) / self.config.cohort.honest
+        inflation = self.config.inflation(len(self.counted))
         return RoundSum(self.config.protocol, self.cohort, self.total, inflation)
 
     @property
@@ -66,7 +67,7 @@ class Round:
             rng = generator(config.seed, "central", config.index)
             total = total + draw(variance, config.protocol.noise_dispersion, 1.0, rng)
         try:
-            inflation = cohorts.most_inflation(config.cohort, config.central)
+            inflation = config.inflation(config.cohort.size)
             total = config.protocol.unwrapped(total, config.layout, inflation)
         except RoundFailedError as error:
             return self.failed(str(error), asked=True)
@@ -86,7 +87,8 @@ class Query:
 
     ``about`` holds what the caller knows of the data: `single_item`, `public_domain`, and anything
     else that must be the same when the query resumes. A ``pilot`` has its own "nodes", takes some
-    "users" of every node, or asks "all" users.
+    "users" of every node, or asks "all" users. ``roster`` is the size of the nodes' roster, and
+    ``warnings`` are about the fleet.
     """
 
     id: str
@@ -96,6 +98,8 @@ class Query:
     cohorts: dict[int, Ints]
     pilot: str = "nodes"
     rounds: list[Round] = field(default_factory=list)
+    roster: int = 0
+    warnings: Sequence[str] = ()
 
     @classmethod
     def plan(
@@ -105,35 +109,48 @@ class Query:
         domain: Domain,
         groups: Mapping[int, int],
         about: Mapping[str, Any],
+        roster: int = 0,
     ) -> Self:
         """Form the cohorts from the labels in ``groups``. Impossible settings fail here."""
         rng = generator(query_id if options.seed is None else options.seed, "cohorts")
         main = cohorts.split(groups, options, rng)
-        query = cls(query_id, options, domain, about, dict(enumerate(main)))
+        query = cls(
+            query_id, options, domain, about, dict(enumerate(main)), roster=roster or len(groups)
+        )
         if (protocol := options.protocol_class).wants_pilot(query.setting):
             apart = cohorts.set_aside_pilot(main, options)
             kind = "nodes" if apart else "users"
             if protocol.splits_budget(query.setting) and (len(main) == 1 or not apart):
                 kind, apart = "all", None
             first, main = apart or (np.concatenate(main), main)
-            query = cls(
-                query_id, options, domain, about, {PILOT: first, **dict(enumerate(main))}, kind
-            )
-        for size in {len(pseudonyms) for pseudonyms in query.cohorts.values()}:
-            cohorts.threat_model(size, options)
+            query = replace(query, cohorts={PILOT: first, **dict(enumerate(main))}, pilot=kind)
+        query.threat_models()
         return query
+
+    def threat_models(self) -> list[Cohort]:
+        """One for each size of cohort."""
+        by_size = {len(nodes): cohort for cohort, nodes in self.cohorts.items()}
+        return [self.threat_model(cohort) for cohort in by_size.values()]
+
+    def threat_model(self, cohort: int) -> Cohort:
+        return cohorts.threat_model(len(self.cohorts[cohort]), self.options, self.roster)
+
+    def set_up_after(self, coming: Round) -> SetUp | None:
+        """That of the next round, if it is sure to ask the same nodes."""
+        if coming.cohort == PILOT and np.array_equal(self.cohorts[PILOT], self.cohorts[0]):
+            return replace(coming.config.set_up, index=coming.config.index + 1)
+        return None
 
     @cached_property
     def setting(self) -> Setting:
         options = self.options
-        first = cohorts.threat_model(len(self.cohorts[0]), options)
         rng = generator(self.id if options.seed is None else options.seed, "salt")
         return Setting(
             options.for_protocol(),
             self.domain,
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
             salt=int(rng.integers(2**63)),
-            variance_inflation=cohorts.most_inflation(first, options.noise == "central"),
+            variance_inflation=cohorts.most_inflation(self.threat_model(0), options),
             single_item=bool(self.about.get("single_item")),
             pilot_asks_all=self.pilot == "all",
         )
@@ -143,14 +160,14 @@ class Query:
         ask = options.protocol_class.next_round(self.setting, [past.sum for past in self.rounds])
         if ask is None:
             return None
-        cohort = cohorts.threat_model(len(self.cohorts[ask.cohort]), options)
+        cohort = self.threat_model(ask.cohort)
         most_users = options.node_users and options.node_users * cohort.size
         part = "pilot" if ask.cohort == PILOT else "rest"
         config = RoundConfig(
             query=self.id,
             cohort=cohort,
-            layout=ask.protocol.layout(most_users, cohorts.most_inflation(cohort, central)),
-            aggregation=options.aggregation,
+            layout=ask.protocol.layout(most_users, cohorts.most_inflation(cohort, options)),
+            aggregation=options.aggregator_name,
             index=len(self.rounds),
             name=options.protocol,
             parameters=field_values(ask.protocol),

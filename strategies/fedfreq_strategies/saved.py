@@ -42,6 +42,8 @@ def save_query(query: Query, out: Path) -> None:
         "about": dict(query.about),
         "cohorts": {cohort: pseudonyms.tolist() for cohort, pseudonyms in query.cohorts.items()},
         "pilot": query.pilot,
+        "roster": query.roster,
+        "warnings": query.warnings,
     }
     with replacing(path) as draft:
         draft.write_text(json.dumps(description), "utf-8")
@@ -71,6 +73,7 @@ def load_query(out: Path) -> Query:
         }
         options = Options.of(saved["options"])
         query = Query(saved["id"], options, domain, saved["about"], cohorts, saved["pilot"])
+        query.roster, query.warnings = saved.get("roster", 0), saved.get("warnings", ())
         for index in range(len(list(path.parent.glob("round-*.npz")))):
             query.rounds.append(_load_round(_round_path(out, index), query.id, index))
     except (OSError, EOFError, KeyError, ValueError, MalformedError, zipfile.BadZipFile) as error:
@@ -81,6 +84,7 @@ def load_query(out: Path) -> Query:
 def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any]) -> Query:
     """The saved query, ready to go on. Failed rounds at its end that cost nothing run again."""
     query = load_query(out)
+    options = replace(options, trust_mode=options.trust_mode or query.options.trust_mode)
     check_same_options(query, options)
     if domain.digest != query.domain.digest or dict(about) != query.about:
         raise InputError("cannot resume: the data or the domain is not that of the saved run")

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedfreq.configs import HandshakeResponse
 from fedfreq.domain import Domain
+from fedfreq.errors import InputError
 from fedfreq.options import MAX_ROUNDS, Options
 from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.protocols.base import Protocol, Setting
@@ -53,7 +54,12 @@ class Problem:
         nodes, best = options.nodes or 1, None
         rounds = cohorts.count_rounds(nodes, options)
         while rounds <= min(nodes // options.aggregator.fewest_nodes, MAX_ROUNDS):
-            choice, cramped = self._proposed(options.changed(rounds=rounds))
+            try:
+                choice, cramped = self._proposed(options.changed(rounds=rounds))
+            except InputError:
+                if best is None:
+                    raise
+                break  # a cohort must outnumber the colluders of a whole roster
             if choice and best and choice.max_error > _WORTH * best.max_error:
                 break
             best = choice or best
@@ -77,8 +83,9 @@ class Problem:
 
     def _proposed(self, options: Options) -> tuple[Choice | None, bool]:
         rounds, users = options.rounds or 1, options.node_users or 1
-        cohort = cohorts.threat_model(math.ceil((options.nodes or 1) / rounds), options)
-        inflation = cohorts.most_inflation(cohort, options.noise == "central")
+        nodes = options.nodes or 1
+        cohort = cohorts.threat_model(math.ceil(nodes / rounds), options, nodes)
+        inflation = cohorts.most_inflation(cohort, options)
 
         def upload(protocol: Protocol) -> int:
             layout = protocol.layout(users * cohort.size, inflation)

@@ -3,5 +3,5 @@
 READING = ("user", "item", "value", "count", "delimiter", "value_range", "domain", "keys")
 SETTINGS = (
     *("users", "nodes", "node_users", "rounds", "cohort_size", "protocol", "estimator"),
-    *("epsilon", "delta", "adjacency", "colluders", "max_dropout"),
+    *("epsilon", "delta", "adjacency", "colluders", "max_dropout", "trust_mode"),
 )

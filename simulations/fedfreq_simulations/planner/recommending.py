@@ -14,7 +14,7 @@ from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.errors import InputError
 from fedfreq.option import Option, flag
 from fedfreq.options import COMMON, MAX_NODES, Options, built_in_options, distributed, normalised
-from fedfreq.privacy.guarantee import TRUSTED
+from fedfreq.privacy.guarantee import who_is_trusted
 from fedfreq.protocols.bounding import MAX_BOUND
 from fedfreq.protocols.registry import BUILT_IN
 from fedfreq_simulations.planner import workloads
@@ -58,7 +58,10 @@ class Plan:
             rows.append((*what, *errors, f"{each.upload_bytes:,} B"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        trusts = dict.fromkeys(each.trust for each in self.choices)
+        trusts = {
+            each.trust: who_is_trusted(each.trust, each.options.get("trust_mode"))
+            for each in self.choices
+        }
         paragraphs = [
             [
                 f"{self.users:,} users at {self.nodes:,} nodes, {self.domain_size:,} items. "
@@ -68,7 +71,7 @@ class Plan:
             [f"Recommended: 1. {self.command()}", *self.notes],
             ["Others:"] * (len(self.choices) > 1)
             + [f"  {n}. {self.command(each)}" for n, each in enumerate(self.choices[1:], 2)],
-            ["Who must be trusted:", *(f"  {trust}: {TRUSTED[trust]}" for trust in trusts)],
+            ["Who must be trusted:", *(f"  {trust}: {who}" for trust, who in trusts.items())],
         ]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -148,8 +151,12 @@ def plan(
 def _choices(problem: Problem, candidates: list[Options]) -> Iterator[Choice | None]:
     """Local reports need no masks. Other protocols may have either kind of noise."""
     for each in candidates:
-        forms = [{"aggregation": "plain"}] if each.local else [{}, {"noise": "central"}]
-        for form in forms[: 2 if math.isfinite(each.epsilon) else 1]:
+        forms = (
+            [{"aggregation": "plain", "trust_mode": None}]
+            if each.local
+            else [{}, {"noise": "central"}]
+        )
+        for form in forms[: 1 + (math.isfinite(each.epsilon) and not each.aggregator.whole_noise)]:
             try:
                 yield problem.forecast(each.changed(**form))
             except NotImplementedError:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedfreq.privacy.guarantee import HIDDEN, TRUSTED
+from fedfreq.privacy.guarantee import HIDDEN, who_is_trusted
 from fedfreq_simulations.report import page
 from fedfreq_simulations.report.curves import MAX_LINES, MAX_PANELS, curves_figure
 from fedfreq_simulations.report.lines import default_plots, panels
@@ -85,17 +85,18 @@ def _account(sweep: Sweep) -> list[tuple[str, str]]:
     if False in distinct("masks"):
         skipped = "Masks cancel exactly, so trials that did not ask for them skipped them. "
         entries.append(("Masks", skipped + "Bytes and cryptographic work are counted in full."))
-    guarantees: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    guarantees: dict[tuple[str, str, str, str | None], list[dict[str, Any]]] = {}
     noised = [row for row in rows if row["epsilon_spent"] is not None]
     for row in noised:
-        guarantees.setdefault((row["protocol"], row["trust"], row["adjacency"]), []).append(row)
-    for (protocol, trust, adjacency), among in guarantees.items():
+        kind = row["protocol"], row["trust"], row["adjacency"], row.get("trust_mode")
+        guarantees.setdefault(kind, []).append(row)
+    for (protocol, trust, adjacency, mode), among in guarantees.items():
         said = (
             f"Promised epsilon {span('epsilon', among)}; spent {span('epsilon_spent', among)} with "
             f"delta {span('delta_spent', among)}, for {HIDDEN[adjacency]}. "
-            f"Trusted: {TRUSTED[trust]}"
+            f"Trusted: {who_is_trusted(trust, mode)}"
         )
-        entries.append((f"{protocol}, {trust} noise", said))
+        entries.append((", ".join(filter(None, (protocol, f"{trust} noise", mode))), said))
     if len(noised) < len(rows):
         entries.append(("No noise", "Trials at epsilon inf give no differential privacy."))
     return [*entries, ("Versions", "; ".join(distinct("versions")))]
