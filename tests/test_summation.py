@@ -34,7 +34,7 @@ class Round:
         self.cohort, self.layout = cohort, layout
         self.server = (SecureSum if secure else PlainSum)(cohort, layout, b"round")
         self.node = secure_reply if secure else plain_reply
-        self.digest = wire.round_digest(cohort, layout, b"round")
+        self.digests = wire.digests(cohort, layout, b"round")
         self.vectors = np.random.default_rng(0).integers(-high, high, (cohort.size, layout.length))
         self.states = [b""] * cohort.size
         self.reads, self.requests, self.replies, self.history = [], {}, {}, {}
@@ -58,14 +58,17 @@ class Round:
             for position, request in self.server.requests():
                 reply = self.ask(position, request)
                 if edit := (tamper or {}).get((stage, position)):
-                    reply = wire.frame(self.digest, stage, edit(self.body(reply)))
+                    reply = self.frame(stage, edit(self.body(reply)))
                 if (drops or {}).get(position) != stage:
                     self.server.receive(position, reply)
             self.server.advance()
         return self
 
+    def frame(self, stage, body):
+        return wire.frame(self.digests[min(stage, UNMASK)], stage, body)
+
     def body(self, message):
-        return wire.unframe(self.digest, message)[1]
+        return wire.unframe(self.digests[message[0]], message)[1]
 
     def request(self, position=0):
         return dict(self.server.requests())[position]
@@ -223,10 +226,10 @@ def stripped(round_, colluders, targets):
     view = Residues(round_.layout)
     for target in targets:
         view.add(Residues.unpack(round_.layout, round_.body(round_.replies[INPUT, target])))
-        view.add_mask(known[target][0], -1)
+        view.add_mask(wire.mask_seed(known[target][0], round_.digests[INPUT]), -1)
         for peer, (sign, seed, _) in links(round_, target).items():
             if exposed & {peer, target}:
-                view.add_mask(seed, -sign)
+                view.add_mask(wire.mask_seed(seed, round_.digests[INPUT]), -sign)
     return view.signed()
 
 
@@ -266,7 +269,7 @@ def test_a_node_forgets_each_secret_once_it_is_used():
     assert private_key not in round_.history[SHARE, 0]
     for secret in self_seed, *links(round_, 0)[1][1:]:
         assert secret not in round_.history[INPUT, 0]
-    assert round_.states[0] == round_.digest + b"\4"
+    assert round_.states[0] == round_.digests[UNMASK] + b"\4"
 
 
 # What a node refuses
@@ -278,7 +281,7 @@ def test_a_node_answers_each_stage_once_and_in_order(stage):
     request = round_.request()
     for later in range(stage + 1, 4):
         with pytest.raises(RefusedError, match="out of order"):
-            round_.ask(0, wire.frame(round_.digest, later, b""))
+            round_.ask(0, round_.frame(later, b""))
     round_.ask(0, request)
     with pytest.raises(RefusedError, match="already answered"):
         round_.ask(0, request)
@@ -304,7 +307,7 @@ def test_a_node_refuses_a_bad_request_without_reading_its_data(stage, edit, erro
     round_ = Round().run(until=stage)
     reads = len(round_.reads)
     with pytest.raises(error, match=message):
-        round_.ask(0, wire.frame(round_.digest, stage, edit(round_.body(round_.request()))))
+        round_.ask(0, round_.frame(stage, edit(round_.body(round_.request()))))
     assert len(round_.reads) == reads
 
 
@@ -312,29 +315,32 @@ def test_a_node_refuses_a_bad_request_without_reading_its_data(stage, edit, erro
 def test_arbitrary_bytes_are_malformed(stage, junk, framed):
     round_ = Round(Cohort.derive(3)).run(until=stage)
     with pytest.raises(MalformedError):
-        round_.ask(0, wire.frame(round_.digest, 4 + stage, junk) if framed else junk)
+        round_.ask(0, round_.frame(4 + stage, junk) if framed else junk)
     with pytest.raises(MalformedError):
-        round_.server.receive(0, wire.frame(round_.digest, 4 + stage, junk) if framed else junk)
+        round_.server.receive(0, round_.frame(4 + stage, junk) if framed else junk)
 
 
 @pytest.mark.parametrize(
-    "terms",
+    ("stage", "terms"),
     [
-        (Cohort(10, 2, 2, 9, 6), LAYOUT, b"round"),
-        (TEN, Layout(20, 14), b"round"),
-        (TEN, LAYOUT, b""),
+        (SHARE, (TEN, LAYOUT, b"")),
+        (INPUT, (Cohort(10, 2, 2, 9, 6), LAYOUT, b"round")),
+        (INPUT, (TEN, LAYOUT, b"")),
+        (UNMASK, (TEN, Layout(20, 14), b"round")),
     ],
 )
-def test_a_node_refuses_terms_that_change_within_a_round(terms):
-    round_ = Round().run(until=INPUT)
-    request = wire.frame(wire.round_digest(*terms), INPUT, round_.body(round_.request()))
-    with pytest.raises(RefusedError, match="differs"):
+def test_a_node_refuses_terms_that_change_once_they_are_bound(stage, terms):
+    round_ = Round().run(until=stage)
+    request = wire.frame(wire.digests(*terms)[stage], stage, round_.body(round_.request()))
+    with pytest.raises(RefusedError, match="differ"):
         secure_reply(round_.states[0], request, *terms, None)
 
 
 def test_an_unmasked_cohort_cannot_pass_for_a_secure_one():
+    terms = Cohort.unmasked(5), LAYOUT, b"round"
+    request = wire.frame(wire.digests(*terms)[SHARE], SHARE, b"")
     with pytest.raises(RefusedError, match="with neighbours"):
-        secure_reply(b"", b"", Cohort.unmasked(5), LAYOUT, b"", None)
+        secure_reply(Round().run(until=SHARE).states[0], request, *terms, None)
     with pytest.raises(ValueError, match="with neighbours"):
         SecureSum(Cohort.unmasked(5), LAYOUT, b"")
 
@@ -352,8 +358,8 @@ def test_a_bad_reply_costs_only_its_node(stage):
         server.receive(position, reply)
     for position, reply in [
         (0, flip(5, 6)(good)),
-        (0, wire.frame(round_.digest, stage, body(good)[:-1])),
-        (0, wire.frame(round_.digest, (stage + 1) % 4, body(good))),
+        (0, round_.frame(stage, body(good)[:-1])),
+        (0, round_.frame((stage + 1) % 4, body(good))),
         (0, wire.frame(bytes(32), stage, body(good))),
         (1, replies[1]),
         (10, good),
@@ -374,7 +380,7 @@ def test_low_order_and_copied_keys_are_stopped_at_the_server():
     order_8 = bytes.fromhex("e0eb7a7c3b41b8ae1656e3faf19fc46ada098deb9c32b1fd866205165f49b800")
     for key in bytes(32), b"\1" + bytes(31), order_8, round_.body(reply):
         with pytest.raises(MalformedError, match="public key"):
-            round_.server.receive(1, wire.frame(round_.digest, ADVERTISE, key))
+            round_.server.receive(1, round_.frame(ADVERTISE, key))
 
 
 def test_a_few_shares_that_do_not_open_cost_nothing():

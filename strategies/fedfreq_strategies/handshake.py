@@ -85,7 +85,7 @@ class Handshake:
         return max(offer.floors.roster for offer in self._offers()) or len(self.responses)
 
     def turn_away(self, cohorts: Sequence[Cohort]) -> bool:
-        """Leave out the nodes whose floors these cohorts would break; say whether there were any."""
+        """Leave out the nodes whose floors these cohorts would break. Were there any?"""
         refusals = {}
         for offer in (offer for offer in self._offers() if offer.floors != Floors()):
             try:
