@@ -1,4 +1,4 @@
-"""The pilot, and the size and cap that follow from it."""
+"""The pilot, and the size and bound that follow from it."""
 
 import math
 import re
@@ -11,7 +11,7 @@ import pytest
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import Options
-from fedfreq.privacy.noise import skellam
+from fedfreq.privacy.noise import draw as noise
 from fedfreq.protocols.base import PILOT, RoundSum, Setting
 from fedfreq.protocols.sketch import design, pilot, published
 from fedfreq.protocols.sketch.bayes import bayes
@@ -36,9 +36,15 @@ def domain(items=ITEMS, values=False):
     return Domain.of(range(items), (0, 1) if values else None)
 
 
-def setting(items=ITEMS, values=False, single=True, cohorts=1, salt=0, **options):
+def setting(items=ITEMS, values=False, single=True, cohorts=1, salt=0, everyone=False, **options):
     return Setting(
-        Options.of(options).for_protocol(), domain(items, values), cohorts, salt, 1.2, single
+        Options.of(options).for_protocol(),
+        domain(items, values),
+        cohorts,
+        salt,
+        1.2,
+        single,
+        everyone,
     )
 
 
@@ -54,14 +60,23 @@ def draw(weights, sizes, rng):
 
 
 def ask(setting, users, rng, past=(), stop=math.inf):
-    """Run the rounds that follow ``past``, with the first tenth of the users as the pilot."""
-    past, first = list(past), len(users) // 10 * Sketch.wants_pilot(setting)
+    """Run the rounds that follow ``past``, with a tenth of the users as the pilot, or all."""
+    past, first = (
+        list(past),
+        len(users) // 10 * Sketch.wants_pilot(setting) * (not setting.pilot_asks_all),
+    )
     edges = np.linspace(first, len(users), setting.cohorts + 1).astype(int)
     while len(past) < stop and (step := Sketch.next_round(setting, past)):
-        span = (0, first) if step.cohort == PILOT else edges[step.cohort : step.cohort + 2]
+        span = (
+            (0, first or len(users))
+            if step.cohort == PILOT
+            else edges[step.cohort : step.cohort + 2]
+        )
         total = step.protocol.encode(users.between(*span), setting.domain, rng)
         if (variance := step.protocol.noise()) is not None:
-            total = total + skellam(variance * setting.variance_inflation, rng)
+            total = total + noise(
+                variance, step.protocol.dispersion, setting.variance_inflation, rng
+            )
         past.append(RoundSum(step.protocol, step.cohort, total, setting.variance_inflation))
     return past
 
@@ -144,7 +159,9 @@ def test_every_round_stays_within_the_budget(adjacency):
         ("flat", {"target_error": 0.005, "cohorts": 2}),
     ],
 )
-def test_a_target_is_met_by_a_small_sketch(shape, options):
+@pytest.mark.parametrize("everyone", [False, True])
+def test_a_target_is_met_by_a_small_sketch(shape, options, everyone):
+    options = options | {"everyone": everyone}
     runs = [query(SHAPES[shape], one_each(10_000), seed, **options) for seed in range(5)]
     assert sum(error <= options["target_error"] for _, error in runs) >= 4
     assert max(cells(sums) for sums, _ in runs) < ITEMS / 2
@@ -170,7 +187,7 @@ def test_an_unreachable_target_is_refused_after_the_pilot_and_its_offer_holds():
     assert offer / 3 < np.abs(bayes(sums, domain()).frequency - truth).max() <= offer
 
 
-def test_a_cap_that_rules_out_the_target_is_named():
+def test_a_bound_that_rules_out_the_target_is_named():
     with pytest.raises(InputError, match="larger --max-items"):
         query(1 / RANK[:50], np.full(50_000, 8), single=False, max_items=2, target_error=0.005)
 
@@ -188,7 +205,7 @@ def test_the_default_size_is_nearly_as_good_as_one_cell_an_item():
     assert max(cells(sums) for sums, _ in runs) <= ITEMS / 2
 
 
-def test_users_of_one_item_get_a_cap_of_one_and_their_pilot_counts():
+def test_users_of_one_item_get_a_bound_of_one_and_their_pilot_counts():
     sums, _ = query(SHAPES["zipf"], one_each(10_000), single=False)
     assert [s.protocol.bound for s in sums] == [1, 1]
 
@@ -201,7 +218,7 @@ def test_hospitals_need_no_options(items, values):
     assert error < 0.002
 
 
-def test_the_cap_rises_with_the_budget():
+def test_the_bound_rises_with_the_budget():
     sizes = np.random.default_rng(0).geometric(0.2, 5000)
     low, high = (
         query(1 / RANK[:300], sizes, single=False, epsilon=epsilon)[0][-1].protocol.bound
@@ -242,12 +259,13 @@ def test_almost_no_users(epsilon, sizes, items):
     assert cells(sums) < 10_000
 
 
-def test_a_failed_pilot_leaves_a_cap_whose_loss_is_reported():
+def test_a_failed_pilot_leaves_a_bound_whose_loss_is_reported():
     rng, given = np.random.default_rng(0), setting(single=False)
     failed = RoundSum(Sketch.next_round(given, []).protocol, PILOT, np.zeros(0, np.int64))
     sums = ask(given, draw(SHAPES["flat"], np.full(3000, 16), rng), rng, [failed])
     assert sums[1].protocol.bound == design.FALLBACK_BOUND
-    assert bayes(sums[1:], domain()).facts["pairs_left_out"] == pytest.approx(0.5, abs=0.1)
+    low, high = bayes(sums[1:], domain()).facts["pairs_left_out"]
+    assert 0.3 < low < 0.5 < high
 
 
 @pytest.mark.parametrize("shape", ["zipf", "flat", "steep"])

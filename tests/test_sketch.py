@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -12,6 +12,7 @@ from fedfreq.domain import Domain
 from fedfreq.node.pilot import users_in
 from fedfreq.privacy.accounting import epsilon_spent
 from fedfreq.protocols.base import RoundSum
+from fedfreq.protocols.bounding import bounded, keep_chance, overflow_weight
 from fedfreq.protocols.sketch import counters
 from fedfreq.protocols.sketch.median import median_counts
 from fedfreq.protocols.sketch.protocol import Sketch
@@ -27,6 +28,27 @@ def holding(*lists, value=1.0, outside=0):
     start = np.cumsum([0, *map(len, lists)])
     key, strays = np.arange(len(lists), dtype=np.uint64), np.full(len(lists), outside)
     return Users(key, start, item, strays, np.full(len(item), value), np.ones(len(item), bool))
+
+
+FORMS = st.fixed_dictionaries(
+    {name: st.booleans() for name in ("values", "sizes", "extended")}
+    | {"rows": st.sampled_from(["dense", 0, 1, 3])}
+)
+
+
+def formed(width, bound, rows, **form):
+    """Any form that a server can ask for."""
+    sketch = Sketch(3000, 1, width, bound, **form)
+    return replace(
+        sketch, **{"dense": True, "width": sketch.slots} if rows == "dense" else {"rows": rows}
+    )
+
+
+def flagged(items, seed):
+    """One user, with rows that are outside the domain, clipped and without a value."""
+    user = holding(list(items), outside=seed % 3 * 20)
+    missing = np.arange(len(items)) % 3 < seed % 4
+    return replace(user, clipped=~missing, missing=missing)
 
 
 def test_hashes_are_pinned():
@@ -50,13 +72,13 @@ def test_rows_signs_and_salts_are_independent():
     items=st.sets(st.integers(0, 2999), max_size=300),
     bound=st.integers(1, 40),
     width=st.integers(1, 30),
-    flags=st.tuples(st.booleans(), st.booleans()),
+    form=FORMS,
+    seed=st.integers(0, 99),
 )
-def test_one_user_stays_within_the_accounted_moves(items, bound, width, flags):
-    sketch = Sketch(3000, 3, width, bound, values=flags[0], sizes=flags[1]).noised(
-        1, 1e-6, "add-remove"
-    )
-    vector = sketch.encode(holding(list(items), outside=50), DOMAIN, generator(0))
+@settings(max_examples=150)
+def test_one_user_stays_within_the_accounted_moves(items, bound, width, form, seed):
+    sketch = formed(width, bound, **form).noised(1, 1e-6, "add-remove")
+    vector = sketch.encode(flagged(items, seed), DOMAIN, generator(seed))
     assert np.abs(vector).max() == 1
     allowed = {}
     for moves in sketch.moves("add-remove"):
@@ -68,11 +90,18 @@ def test_one_user_stays_within_the_accounted_moves(items, bound, width, flags):
 @given(
     items=st.lists(st.sets(st.integers(0, 2999), max_size=30), min_size=2, max_size=2),
     bound=st.integers(1, 9),
+    form=FORMS,
+    seed=st.integers(0, 99),
 )
-def test_replacing_a_user_stays_within_the_accounted_moves(items, bound):
-    sketch = Sketch(3000, 3, 20, bound, values=True, sizes=True).noised(1, 1e-6, "replace")
-    one, other = (sketch.encode(holding(list(held)), DOMAIN, generator(0)) for held in items)
+@settings(max_examples=100)
+def test_replacing_a_user_stays_within_the_accounted_moves(items, bound, form, seed):
+    sketch = formed(20, bound, **form).noised(1, 1e-6, "replace")
+    one, other = (
+        sketch.encode(flagged(held, seed + n), DOMAIN, generator(seed + n))
+        for n, held in enumerate(items)
+    )
     moves = {moves.variance: moves for moves in sketch.moves("replace")}
+    assert len(moves) == len(sketch.moves("replace"))
     for variance in set(sketch.noise()):
         moved, allowed = np.abs(one - other)[sketch.noise() == variance], moves.get(variance)
         assert moved.sum() <= (allowed.count if allowed else 0)
@@ -101,16 +130,16 @@ def test_a_vector_is_the_sum_of_its_users_vectors():
         assert (sketch.encode(holding(*held), DOMAIN, generator(0)) == sum(each)).all()
 
 
-def test_the_cap_keeps_each_item_equally_often():
+def test_the_bound_keeps_each_item_equally_often():
     kept = holding(*[range(10)] * 5000, [3]).capped(3, generator(0))
     assert kept.sizes.tolist() == [3] * 5000 + [1]
     assert stats.chisquare(np.bincount(kept.item[:-1])).pvalue > 1e-3
 
 
 def test_values_round_without_bias():
-    sketch = Sketch(3000, 1, 6000, dense=True, values=True)
+    sketch = Sketch(3000, 1, 9000, dense=True, values=True)
     users = Users.one_item_each(np.full(40_000, 7), np.full(40_000, 0.3))
-    up, down = sketch.table(sketch.encode(users, DOMAIN, generator(0)))[0, 14:16]
+    up, down = sketch.table(sketch.encode(users, DOMAIN, generator(0)))[0, 21:23]
     assert up + down == 40_000
     assert (up - down) / 40_000 == pytest.approx(0.3, abs=0.015)
 
@@ -149,25 +178,42 @@ def test_the_three_published_estimators():
         assert (median_counts(sums, domain) == expected).all()
 
 
-def test_a_wrong_code_list_or_range_is_noticed():
-    rows = {"item": ["a", "b", "c", "d"] * 5000, "value": [1, 50, 1, 1] * 5000}
+def test_a_wrong_code_list_or_range_and_missing_values_are_noticed():
+    rows = {"item": ["a", "b", "c", "d"] * 5000, "value": [1, 50, None, 1] * 5000}
     domain = Domain.of("abc", (0, 10))
-    sketch = Sketch(3, 1, 6, dense=True, values=True).noised(1, 1e-6, "add-remove")
+    sketch = Sketch(3, 1, 9, dense=True, values=True).noised(1, 1e-6, "add-remove")
     total = sketch.encode(to_users(read_table(rows), domain)[0], domain, generator(0))
-    found = counters.Counters.of([RoundSum(sketch, 0, total)])
-    assert found.facts()["outside_share"] == found.facts()["clipped_share"] == 0.25
-    assert [text.split(": ")[1] for text in found.warnings()] == [
-        "check the list.",
-        "check the range.",
-    ]
+    found = counters.Counters([RoundSum(sketch, 0, total)])
+    assert found.facts() == dict.fromkeys(("outside_share", "clipped_share", "missing_share"), 0.25)
+    for text, words in zip(
+        found.warnings(), ("the list", "the range", "no usable value"), strict=True
+    ):
+        assert text.startswith("About 25%")
+        assert words in text
 
 
-@pytest.mark.parametrize(("bound", "left_out"), [(2, 0.6), (5, 0), (6, 0)])
-def test_the_share_that_the_cap_left_out(bound, left_out):
+@pytest.mark.parametrize(("size", "bound"), [(4, 2), (5, 2), (5, 5), (5, 6), (100, 7)])
+def test_the_share_past_the_bound_is_exact_or_a_range_that_holds_it(size, bound):
     sketch = Sketch(3000, 1, 3000, bound, dense=True, sizes=True)
-    total = sketch.encode(holding(*[range(5)] * 10), DOMAIN, generator(0))
-    found = counters.Counters.of([RoundSum(sketch, 0, total)]).pairs_left_out()
-    assert found == pytest.approx(left_out, rel=0.1)
+    total = sketch.encode(holding(*[range(size)] * 5000), DOMAIN, generator(0))
+    found = counters.Counters([RoundSum(sketch, 0, total)]).pairs_left_out()
+    low, high = np.broadcast_to(found, 2)
+    assert low - 1e-12 <= max(1 - bound / size, 0) <= high + 1e-12 < low + 0.08
+
+
+@pytest.mark.parametrize("bound", [1, 2, 9])
+def test_overflows_measure_what_an_item_that_all_hold_loses(bound):
+    sizes = np.tile([1, 2, 3, 10, 40], 8000)
+    kept, overflow = bounded(holding(*map(range, sizes)), bound, generator(0))
+    assert (kept.sizes + overflow == np.minimum(sizes, bound)).all()
+    expected = np.sum(1 - keep_chance(sizes, bound))
+    assert len(sizes) - np.count_nonzero(kept.item == 0) == pytest.approx(expected, rel=0.03)
+    assert overflow_weight(bound) * overflow.sum() == pytest.approx(expected, rel=0.03)
+
+
+def test_no_noise_on_the_count_means_no_noise_at_all_and_costs_infinity():
+    sketch = replace(Sketch(3000, 5, 100).noised(1, 1e-6, "replace"), users_variance=0.0)
+    assert (sketch.noise(), sketch.cost(1e-6, "replace").epsilon) == (None, np.inf)
 
 
 def test_the_pilot_coin_splits_users_and_ignores_who_else_is_there():

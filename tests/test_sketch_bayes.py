@@ -6,6 +6,7 @@ import pytest
 
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
+from fedfreq.privacy.noise import draw as noise_draw
 from fedfreq.protocols.base import PILOT, RoundSum
 from fedfreq.protocols.sketch.bayes import bayes, decode
 from fedfreq.protocols.sketch.median import median
@@ -44,7 +45,7 @@ def holding(rng, sizes, weights):
 
 
 def dense(domain, **fields):
-    slots = len(domain) * (1 + domain.has_values)
+    slots = len(domain) * (1 + 2 * domain.has_values)
     return Sketch(len(domain), 1, slots, dense=True, values=domain.has_values, **fields)
 
 
@@ -52,7 +53,7 @@ def summed(rng, sketch, users, cohort=0, epsilon=math.inf, domain=DOMAIN):
     sketch = sketch.noised(epsilon, 1e-6, "add-remove")
     total = sketch.encode(users, domain, rng)
     if (noise := sketch.noise()) is not None:
-        total += rng.poisson(noise / 2) - rng.poisson(noise / 2)
+        total += noise_draw(noise, sketch.dispersion, 1, rng)
     return RoundSum(sketch, cohort, total)
 
 
@@ -210,7 +211,7 @@ def test_noise_in_many_small_cohorts_does_not_bias_the_counts(rng):
 
 
 @pytest.mark.parametrize("epsilon", [math.inf, 1])
-def test_a_pilot_counts_and_one_with_another_cap_is_extrapolated(rng, epsilon):
+def test_a_pilot_counts_and_one_with_another_bound_is_extrapolated(rng, epsilon):
     first, rest = draw(rng, 20_000), draw(rng, 180_000)
     main, true = summed(rng, dense(DOMAIN), rest, 0, epsilon), truth(first, rest)
     errors = []
@@ -233,7 +234,7 @@ def test_users_outside_the_domain_stay_in_the_denominator(rng):
     assert coverage(estimate, truth(users)) >= 0.9
 
 
-def test_a_small_direct_table_sharpens_the_number_of_users(rng):
+def test_a_small_dense_table_sharpens_the_number_of_users(rng):
     domain, users = Domain.of(["yes", "no"]), draw(rng, 1000, np.array([0.7, 0.3]))
     true = truth(users, items=2)
     runs = [[summed(rng, dense(domain), users, 0, 1, domain)] for _ in range(60)]
@@ -259,7 +260,7 @@ def test_means_borrow_from_other_items(rng, width):
 
 
 @pytest.mark.parametrize("bound", [1, 4, 16])
-def test_the_cap_is_corrected_and_its_doubt_shown(rng, bound):
+def test_the_bound_is_corrected_and_its_doubt_shown(rng, bound):
     users = holding(rng, rng.geometric(1 / 20, 5000), SHAPES["zipf"])
     sums = [summed(rng, dense(DOMAIN, bound=bound, sizes=True), users)]
     estimate, true = bayes(sums, DOMAIN), truth(users)
@@ -267,7 +268,7 @@ def test_the_cap_is_corrected_and_its_doubt_shown(rng, bound):
     assert coverage(estimate, true) >= 0.9
 
 
-def test_a_cap_that_cuts_nobody_is_not_corrected(rng):
+def test_a_bound_that_cuts_nobody_is_not_corrected(rng):
     item = (np.arange(5) + 5 * rng.integers(100, size=(1000, 1))).ravel()
     users = Users(np.arange(1000, dtype=np.uint64), 5 * np.arange(1001), item, np.zeros(1000, int))
     estimate = bayes([summed(rng, dense(DOMAIN, bound=5, sizes=True), users)], DOMAIN)

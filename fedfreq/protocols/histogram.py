@@ -9,7 +9,7 @@ import numpy as np
 from fedfreq.arrays import Floats, Ints
 
 # Scores at which a run of 1, 2, 4 or 8 bins stands out. Laplace noise passes one of them, anywhere
-# in the histogram, about once in 300; a false far bin would multiply the noise of a whole query.
+# in the histogram, about once in 1,000; a false far bin would multiply the noise of a whole query.
 _RUNS = {1: 6.5, 2: 5.5, 4: 4.7, 8: 4.3}
 _NEXT = 2.2  # the score for a bin beside one that stands out, where users are to be expected
 _Z = 2.1  # one-sided 97.5%, for Laplace noise too

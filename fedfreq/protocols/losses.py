@@ -16,7 +16,8 @@ from fedfreq.protocols.histogram import Histogram
 
 _Z = 1.96
 # The loss widens one end only, and an item that loses all of it cannot miss at the other.
-_ONE_SIDED = 1.75
+_ONE_SIDED = 1.7
+_UNSEEN = 2.0  # overflows that chance may withhold when none is seen
 # The model may add this many deviations, and this multiple of what an item surely lost. If it is
 # quite wrong, the error is then still under twice that of adding nothing.
 _MODEL_DEVIATIONS, _MODEL_MULTIPLE = 1.2, 2.5
@@ -91,7 +92,7 @@ class Losses:
         least = self.least / float(1 - self._keeps(np.array(bound + 1)))
         least = max(least, float(fewest @ (bottoms - bound).clip(0)))
         loss, past = largest * (1 - self._keeps(tops)), largest * (tops - bound).clip(0)
-        most = float(_filled(self.most, loss[::-1], past[::-1]))
+        most = float(_filled(max(self.most, self._margin), loss[::-1], past[::-1]))
         low = least / max(least + float(largest @ tops.clip(0, bound)), 1)
         high = most / max(most + float(fewest @ bottoms.clip(0, bound)), 1)
         return high if high <= low else [low, high]
@@ -109,8 +110,10 @@ class Losses:
     @cached_property
     def _margin(self) -> float:
         """Besides the noise, both the overflows and an item's dropped holders are random draws."""
-        draws = (overflow_weight(self.bound) + 1) * (max(self.loss, 0) + 1)
-        return _ONE_SIDED * math.sqrt(self.loss_sd**2 + draws)
+        draws = (overflow_weight(self.bound) + 1) * max(self.loss, 0)
+        return max(
+            _ONE_SIDED * math.sqrt(self.loss_sd**2 + draws), _UNSEEN * overflow_weight(self.bound)
+        )
 
     @cached_property
     def _largest(self) -> Floats:

@@ -8,7 +8,7 @@ from scipy.special import ndtr, roots_genlaguerre
 
 from fedfreq.arrays import Bools, Floats
 
-FALSE_DISCOVERIES = 0.05
+FALSE_DISCOVERIES = 0.03  # 5% is promised; the rest allows for tails known only roughly
 _NODES = 8  # of the quadrature; they follow a Laplace tail down to a chance of about 1e-7
 _NORMAL, _HEAVIEST = 0.05, 6.0  # the range of excess kurtosis that is told apart
 _SCORES = np.linspace(0, 40, 4001)

@@ -4,15 +4,11 @@ Each side randomises, sums and estimates for the same million users, who hold on
 peers need an older xxhash, so uv gives them an environment of their own, which it caches.
 """
 
-import json
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers import run_peer
 from fedfreq.domain import Domain
 from fedfreq.options import Options
 from fedfreq.protocols.base import RoundSum, Setting
@@ -24,13 +20,10 @@ USERS, KEYS, EPSILON, REPEATS = 1_000_000, 100, 1.0, 3
 # pure-ldp imports the last two without declaring them.
 PEERS = ("multi-freq-ldpy==0.2.5", "pure-ldp==1.2.0", "xxhash<4", "scikit-learn", "statsmodels")
 PEER_PROGRAM = """
-import json, sys, time
-import numpy
 from multi_freq_ldpy.pure_frequency_oracles.GRR import GRR_Aggregator_MI, GRR_Client
 from pure_ldp.frequency_oracles.direct_encoding import DEClient, DEServer
 
-path, (keys, epsilon, repeats) = sys.argv[1], json.loads(sys.argv[2])
-items = numpy.load(path).tolist()
+items, (keys, epsilon, repeats) = array.tolist(), settings
 
 def multi_freq_ldpy():
     return GRR_Aggregator_MI([GRR_Client(item, keys, epsilon) for item in items], keys, epsilon)
@@ -45,7 +38,7 @@ def seconds(work):
     work()
     return time.process_time() - began
 
-print(min(seconds(work) for work in (multi_freq_ldpy, pure_ldp) for _ in range(repeats)))
+answer = min(seconds(work) for work in (multi_freq_ldpy, pure_ldp) for _ in range(repeats))
 """
 
 
@@ -64,12 +57,7 @@ def our_seconds(users: Users, estimator: str) -> float:
 
 def peer_seconds(users: Users) -> float:
     """The best time of the faster peer, so that compiling does not count against it."""
-    with tempfile.TemporaryDirectory() as folder:
-        np.save(path := Path(folder, "items.npy"), users.item)
-        command = [sys.executable, "-m", "uv", "run", "--quiet", "--isolated", "--no-project"]
-        command += ["--python", sys.executable, *(f"--with={name}" for name in PEERS)]
-        command += ["python", "-c", PEER_PROGRAM, str(path), json.dumps([KEYS, EPSILON, REPEATS])]
-        return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return float(run_peer(PEERS, PEER_PROGRAM, users.item, [KEYS, EPSILON, REPEATS]))
 
 
 def measure() -> list[tuple[str, float, float, str]]:

@@ -42,7 +42,7 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     items = slots = decode(sums, domain, only)
     if domain.has_values:
         items = _items(slots, read)
-    counts = unclipped(Counts.of(items), read)
+    counts = unclipped(Counts.of(items, read.noise * read.sketch.slots_per_item), read)
     sd = np.sqrt(items.variance)
     # A count is whole, so half a step belongs to the noise.
     there = detected(items.tails.above((items.measured - 0.5) / sd))
@@ -94,7 +94,7 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
         for group in groups.values()
     ]
     seen = propagate(tables, _first_guess(counters, len(order)), first=only is not None)
-    tails = _tails(_alike(asked, asked[-1].protocol), float(np.median(seen.variance)))
+    tails = _tails(Counters(_alike(asked, asked[-1].protocol)), float(np.median(seen.variance)))
     seen = Observations(seen.measured, seen.variance, seen.prior, tails)
     return (seen.learned(EM_STEPS) if tails.kurtosis else seen).at(np.argsort(order))
 
@@ -125,17 +125,16 @@ def _table(
     return SummedTable.of(table / gain, *protocol.places(domain, order), noise / gain**2, users)
 
 
-def _tails(sums: Sums, variance: float) -> Tails:
+def _tails(counters: Counters, variance: float) -> Tails:
     """Of a measurement with this variance, which averages over the rows and adds up the rounds."""
-    noise = cumulant = 0.0
-    for s in sums:
-        p = s.protocol
-        noise += s.variance_inflation * p.table_variance / p.rows
-        cumulant += (
-            s.variance_inflation * fourth_cumulant(p.table_variance, p.dispersion) / p.rows**3
-        )
-    collisions = 0 if all(s.protocol.dense for s in sums) else max(variance - noise, 0)
-    return Tails((cumulant + _COLLISION_KURTOSIS * collisions**2) / max(variance, noise) ** 2)
+    cumulant = sum(
+        s.variance_inflation * fourth_cumulant(p.table_variance, p.dispersion) / p.rows**3
+        for s in counters.sums
+        for p in [s.protocol]
+    )
+    collisions = 0 if counters.sketch.dense else max(variance - counters.noise, 0)
+    cumulant += _COLLISION_KURTOSIS * collisions**2
+    return Tails(cumulant / max(variance, counters.noise) ** 2)
 
 
 def _first_guess(counters: Counters, slots: int) -> Prior:

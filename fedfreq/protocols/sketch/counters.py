@@ -43,6 +43,13 @@ class Counters:
     def users_sd(self) -> float:
         return math.sqrt(self._users[1])
 
+    @property
+    def noise(self) -> float:
+        """The variance of the noise in a slot's count, as the mean of its rows."""
+        return sum(
+            s.protocol.table_variance * s.variance_inflation / s.protocol.rows for s in self.sums
+        )
+
     @cached_property
     def histogram(self) -> Histogram:
         """Where the layout gives each user one item, it has the users inside the domain."""
@@ -64,8 +71,9 @@ class Counters:
             return Losses.of_histogram(sketch.bound, users, self.histogram)
         # Each row has a copy of the overflow counter.
         overflows = sum(s.total[s.protocol.parts["overflow"]].mean() for s in self.sums)
-        noise = sum(_table_noise(s) / s.protocol.rows for s in self.sums)
-        return Losses.of_overflows(sketch.bound, users, self.histogram, overflows, math.sqrt(noise))
+        return Losses.of_overflows(
+            sketch.bound, users, self.histogram, overflows, math.sqrt(self.noise)
+        )
 
     def users_by_round(self) -> Floats:
         """(rounds,) with the cohorts drawn toward their mean, as far as they differ by noise alone.
@@ -122,7 +130,3 @@ def _users(ended: RoundSum[CountSketch]) -> tuple[float, float]:
         again = sum(map(np.sum, cells)) / sketch.contributions
         counted += (again - counted) * (1 - sketch.count_variance / sketch.users_variance)
     return counted, sketch.count_variance * ended.variance_inflation
-
-
-def _table_noise(ended: RoundSum[CountSketch]) -> float:
-    return ended.protocol.table_variance * ended.variance_inflation

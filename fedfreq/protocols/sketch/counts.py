@@ -1,5 +1,6 @@
 """Estimated counts with their 95% intervals."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,10 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.protocols.sketch.prior import Z95, Observations
 
+_SURELY_HELD = 0.01  # an interval leaves out 0 only if noise reaches the measurement so rarely
+# The prior lowers the highest measurements by so many deviations at most. Items that it does not
+# expect then have under twice the error of their measurement.
+_GUARDED, _MOST_SHRINKAGE = 500, 1.6
 _CERTAIN = 0.03  # a count's variance, below which the next whole number is 3 deviations away
 _SLACK = 0.25  # an end that passes a whole number by less is rounded back to it
 
@@ -21,10 +26,19 @@ class Counts:
     above: Floats
 
     @classmethod
-    def of(cls, observed: Observations) -> Self:
-        """Posterior means. A count is whole, so one that is all but certain is rounded."""
+    def of(cls, observed: Observations, noise: float = 0.0) -> Self:
+        """Posterior means, given that ``noise`` of the variance is no collision.
+
+        A count is whole, so one that is all but certain is rounded.
+        """
         mean, variance = observed.moments()
         low, high = observed.interval()
+        measured, sd = observed.measured, np.sqrt(observed.variance)
+        low = np.where(measured < observed.tails.score(_SURELY_HELD) * sd, 0, low)
+        if noise:  # limited translation (Efron and Morris, 1971)
+            top = np.argpartition(-measured, min(_GUARDED, len(mean) - 1))[:_GUARDED]
+            slack = _MOST_SHRINKAGE * observed.variance[top] / math.sqrt(noise)
+            mean[top] = np.maximum(mean[top], measured[top] - slack)
         certain = (variance < _CERTAIN) & (observed.variance < _CERTAIN)
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
         return cls.between(mean, low, high)

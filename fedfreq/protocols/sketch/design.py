@@ -27,8 +27,9 @@ _PILOT_CELLS, _MOST_PILOT_CELLS = 2048, 100_000
 _NOISELESS_PILOT_BOUND = 64
 _BUDGET_SHARE = 0.08  # of a pilot that asks everyone: the rounds' noise rises by as much
 # A pilot's shares for its counters. With a table, the histogram takes half if it chooses the bound.
-_COUNTERS_ONLY = {"sizes": 0.88, "users": 0.11, "flags": 0.01}
+_COUNTERS_ONLY = {"sizes": 0.94, "users": 0.05, "flags": 0.01}
 _CHOOSING, _CHECKING = 0.45, 0.2
+_RARE, _RARE_USERS_SHARE = 0.03, 0.02
 _TYPICAL, _CAUTIOUS = 0.5, 0.8  # which of the workloads that fit the pilot to size for
 _WORKLOADS = 32  # how many readings of the pilot a target is checked against
 
@@ -43,6 +44,7 @@ class Design:
         self.kind, self.setting, self.options = kind, setting, setting.options
         self.noised = math.isfinite(self.options.epsilon)
         self.slots = len(setting.domain) * (3 if setting.domain.has_values else 1)
+        self.size = len(setting.domain) * (1 + setting.domain.has_values)  # the slots in most use
         self.highest_bound = min(len(setting.domain), MAX_BOUND)
         widest = MAX_CELLS // (self.options.width or 1)
         self.rows: int = self.options.rows or min(self.default_rows, widest)
@@ -52,7 +54,7 @@ class Design:
         """The contribution bound, unless a pilot has to choose it."""
         given: int | None = 1 if self.setting.single_item else self.options.max_items
         # Without noise a high bound costs nothing, unless it is a narrow pilot that has to bear it.
-        free = not self.noised and (self.options.width or self.slots <= _EXACT_SLOTS)
+        free = not self.noised and (self.options.width or self.size <= _EXACT_SLOTS)
         return given or (self.highest_bound if free else None)
 
     @property
@@ -64,7 +66,7 @@ class Design:
     @property
     def _needs_table(self) -> bool:
         # A pilot's table cannot repay itself on a domain that is hardly larger.
-        return not self.options.width and self.slots > 2 * self._pilot_cells
+        return not self.options.width and self.size > 2 * self._pilot_cells
 
     def next_round(self, past: Sequence[RoundSum[CountSketch]]) -> Ask[CountSketch] | None:
         if not past and self.wants_pilot:
@@ -82,7 +84,8 @@ class Design:
         self, cohort: int, rows: int, width: int, bound: int, **shares: float
     ) -> CountSketch:
         """The noised sketch of one round: dense when that is no larger than rows x width."""
-        options, domain, dense = self.options, self.setting.domain, self.slots <= rows * width
+        options, domain = self.options, self.setting.domain
+        dense = self.slots <= rows * width or (rows == 1 and self.size <= width)
         shape = (1, self.slots) if dense else (rows, width)
         share = _BUDGET_SHARE if cohort == PILOT else 1 - _BUDGET_SHARE
         sizes, share = not self.setting.single_item, share if self.setting.pilot_asks_all else 1.0
@@ -97,7 +100,14 @@ class Design:
         if first and not setting.pilot_asks_all:
             apart = replace(schedule, pilot=first.protocol, pilot_share=PILOT_SHARE)
             schedule = replace(apart, pilot_inflation=first.variance_inflation)
-        return Sizer(workload, schedule, partial(self.sketch, 0), self.rows, not options.rows)
+        # Noise in the number of users moves a frequency in proportion, so rare items can bear more.
+        rare = (
+            first
+            and first.protocol.rows
+            and workload.holders().max(initial=0) < _RARE * workload.users
+        )
+        build = partial(self.sketch, 0, **({"users": _RARE_USERS_SHARE} if rare else {}))
+        return Sizer(workload, schedule, build, self.rows, not options.rows)
 
     def _pilot(self) -> CountSketch:
         if self.setting.pilot_asks_all and not (self._needs_table or self.options.target_error):

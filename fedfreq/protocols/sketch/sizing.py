@@ -23,7 +23,8 @@ _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from 
 _CLIFF = 1.7
 _CLIP_BIAS = 0.02  # the most that clipping may take from a count
 _COLLISIONS = 0.35  # the variance that collisions may add, over that of the noise in seven rows
-_SAMPLING_DEVIATIONS = 40  # a tenth of a count's own deviation, as a largest error of 4 deviations
+_LARGEST = 4  # the largest error among many items, in deviations
+_DENSE_WORTH = 2, 4  # times the cells of a hashed table, under normal and under Laplace noise
 _WIDTH_STEP = 1.03  # the search for a width stops within this ratio
 _FEWER_ROWS = (5, 3)  # with one or two, items that share all their cells cannot be told apart
 
@@ -73,8 +74,12 @@ class Sizer:
         """
         dense = self.largest(bound)
         forecast = Forecast(self.workload, self.schedule, dense)
+        # One cell an item has no collisions, and under Laplace noise much less of that too.
+        cells = round(dense.slots / np.interp(dense.dispersion, (0, 1), _DENSE_WORTH))
+        if not self._widths(bound, cells):
+            return dense
         top = min(self.workload.holders(bound).max(initial=0), self.workload.users / 4)
-        slack = max(top / _SAMPLING_DEVIATIONS**2, 2 * EXACT)
+        slack = max(top / (10 * _LARGEST) ** 2, 2 * EXACT)
 
         def enough(sketch: CountSketch) -> bool:
             settled = (
@@ -82,9 +87,13 @@ class Sizer:
             )
             return settled and forecast.largest_error(sketch, SURE) <= limit
 
-        limit = 2 * forecast.largest_error(dense, SURE) + 8 * math.sqrt(slack) / self.workload.users
-        # Within a factor of two, one cell an item is worth its bytes: it has no collisions at all.
-        return self.best_rows(self._narrowest(bound, enough, dense.slots // 2) or dense)
+        widest = self.build(self.rows, self._widths(bound, cells)[-1], bound)
+        unmixed = replace(dense, table_variance=widest.table_variance / self.rows, dispersion=0.0)
+        limit = 2 * (
+            forecast.largest_error(unmixed, SURE)
+            + _LARGEST * math.sqrt(slack) / self.workload.users
+        )
+        return self.best_rows(self._narrowest(bound, enough, cells) or dense)
 
     def for_target(
         self, bound: int, target: float, workloads: Sequence[Workload]
@@ -127,11 +136,15 @@ class Sizer:
     def _narrowest(
         self, bound: int, enough: Callable[[CountSketch], bool], cells: int
     ) -> CountSketch | None:
-        low = max(clip_width(self.workload.companions(bound)), _FEWEST_CELLS // self.rows)
-        high = min(cells, MAX_CELLS) // self.rows
-        if low > high or not enough(widest := self.build(self.rows, high, bound)):
+        widths = self._widths(bound, cells)
+        if not widths or not enough(widest := self.build(self.rows, widths[-1], bound)):
             return None
+        low, high = widths[0], widths[-1]
         while high > _WIDTH_STEP * low:
             width = round(math.sqrt(low * high))
             low, high = (low, width) if enough(replace(widest, width=width)) else (width, high)
         return self.build(self.rows, high, bound)
+
+    def _widths(self, bound: int, cells: int) -> range:
+        least = max(clip_width(self.workload.companions(bound)), _FEWEST_CELLS // self.rows)
+        return range(least, min(cells, MAX_CELLS) // self.rows + 1)
