@@ -22,6 +22,7 @@ from fedfreq.users import Users
 
 ITEMS = 8000
 RANK = np.arange(1.0, ITEMS + 1)
+LONG = np.arange(1.0, 40_001)  # too many items for one cell each
 SHAPES = {
     "zipf": 1 / RANK,
     "flat": RANK**-0.4,
@@ -102,8 +103,10 @@ def cells(sums):
 @pytest.mark.parametrize(
     ("given", "wanted"),
     [
-        ({}, True),
-        ({"rows": 3}, True),
+        ({"items": 20_000}, True),
+        ({"items": 20_000, "rows": 3}, True),
+        ({}, False),
+        ({"epsilon": "inf"}, True),
         ({"width": 100}, False),
         ({"width": 100, "single": False}, True),
         ({"width": 100, "single": False, "max_items": 3}, False),
@@ -124,14 +127,14 @@ def test_given_sizes_are_kept():
     assert (sketch.rows, sketch.width) == (design.Design.default_rows, 100)
     assert Sketch.next_round(setting(width=100, estimator="median"), []).protocol.rows == 5
     assert Sketch.next_round(setting(items=300), []).protocol.dense
-    assert query(SHAPES["steep"], one_each(5000), rows=4)[0][-1].protocol.rows == 4
+    assert query(LONG**-2, one_each(5000), rows=4)[0][-1].protocol.rows == 4
 
 
 @pytest.mark.parametrize(
     ("hashes", "buckets", "signs"), [("shared", 1, 1), ("hybrid", 1, 4), ("fresh", 4, 4)]
 )
 def test_later_rounds_copy_the_first(hashes, buckets, signs, monkeypatch):
-    rng, given = np.random.default_rng(0), setting(cohorts=4, hashes=hashes)
+    rng, given = np.random.default_rng(0), setting(len(LONG), cohorts=4, hashes=hashes)
     users = draw(SHAPES["zipf"], one_each(5000), rng)
     past = ask(given, users, rng, stop=2)
     assert Sketch.next_round(given, past[:1]).protocol == past[1].protocol
@@ -198,11 +201,16 @@ def test_nothing_is_promised_when_the_noise_hides_the_sizes():
         query(SHAPES["zipf"], sizes, single=False, target_error=0.3)
 
 
-def test_the_default_size_is_nearly_as_good_as_one_cell_an_item():
-    runs = [query(RANK**-1.3, one_each(10_000), seed) for seed in range(5)]
-    dense = [query(RANK**-1.3, one_each(10_000), seed, width=ITEMS)[1] for seed in range(5)]
-    assert np.mean([error for _, error in runs]) < 1.5 * np.mean(dense)
-    assert max(cells(sums) for sums, _ in runs) <= ITEMS / 2
+def test_the_default_size_is_nearly_as_good_as_a_far_wider_table():
+    runs = [query(LONG**-1.3, one_each(10_000), seed, everyone=True) for seed in range(5)]
+    wide = [query(LONG**-1.3, one_each(10_000), seed, rows=3, width=13_000)[1] for seed in range(5)]
+    assert np.mean([error for _, error in runs]) < 1.5 * np.mean(wide)
+    assert max(cells(sums) for sums, _ in runs) <= 4000
+
+
+def test_laplace_noise_gets_few_rows_and_no_noise_many():
+    rows = [query(1 / LONG, one_each(10_000), epsilon=e)[0][-1].protocol.rows for e in (1, "inf")]
+    assert rows == [3, 7]
 
 
 def test_users_of_one_item_get_a_bound_of_one_and_their_pilot_counts():

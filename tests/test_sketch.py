@@ -147,7 +147,8 @@ def test_values_round_without_bias():
 def test_replacing_a_user_costs_about_double():
     sketch = Sketch(3000, 5, 100).noised(1, 1e-6, "add-remove")
     assert 0.999 < sketch.cost(1e-6, "add-remove").epsilon <= 1
-    assert 1.9 < sketch.cost(1e-6, "replace").epsilon < 2.2
+    # Twice the table's share of 92.8%, the flag once, and nothing for the number of users.
+    assert sketch.cost(1e-6, "replace").epsilon == pytest.approx(2 * 0.928 + 0.012, abs=0.01)
 
 
 def test_hybrid_hashes_are_as_good_as_fresh_and_beat_shared_by_root_m():

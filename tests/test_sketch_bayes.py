@@ -238,9 +238,9 @@ def test_a_small_dense_table_sharpens_the_number_of_users(rng):
     domain, users = Domain.of(["yes", "no"]), draw(rng, 1000, np.array([0.7, 0.3]))
     true = truth(users, items=2)
     runs = [[summed(rng, dense(domain), users, 0, 1, domain)] for _ in range(60)]
-    ours, theirs = ([read(sums, domain) for sums in runs] for read in (bayes, median))
-    errors = [np.mean([largest(each, true) for each in side]) for side in (ours, theirs)]
-    assert errors[0] < 0.7 * errors[1]
+    ours = [bayes(sums, domain) for sums in runs]
+    counted = np.mean([abs(sums[0].total[0] - 1000) for sums in runs])
+    assert np.mean([abs(each.users - 1000) for each in ours]) < min(3, counted / 10)
     assert np.mean([coverage(each, true) for each in ours]) >= 0.9
 
 
@@ -260,11 +260,13 @@ def test_means_borrow_from_other_items(rng, width):
 
 
 @pytest.mark.parametrize("bound", [1, 4, 16])
-def test_the_bound_is_corrected_and_its_doubt_shown(rng, bound):
-    users = holding(rng, rng.geometric(1 / 20, 5000), SHAPES["zipf"])
+@pytest.mark.parametrize(("least", "gain"), [(0, 1), (40, 3)])
+def test_the_bound_is_corrected_as_far_as_the_sizes_prove_a_loss(rng, bound, least, gain):
+    """Where there are small users, the frequent items may be theirs alone."""
+    users = holding(rng, least + rng.geometric(1 / 20, 5000), SHAPES["zipf"])
     sums = [summed(rng, dense(DOMAIN, bound=bound, sizes=True), users)]
     estimate, true = bayes(sums, DOMAIN), truth(users)
-    assert largest(estimate, true) < largest(median(sums, DOMAIN), true) / 3
+    assert largest(estimate, true) < largest(median(sums, DOMAIN), true) / gain
     assert coverage(estimate, true) >= 0.9
 
 

@@ -54,6 +54,11 @@ class CountDistribution:
         count = np.bincount(level, items * count)[used] / merged[used]
         return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (_BLUR * count) ** 2))
 
+    def highest(self, items: int) -> Floats:
+        """The counts of so many most frequent items."""
+        place = np.searchsorted(self.items[::-1].cumsum(), np.arange(items) + 0.5)
+        return np.asarray(np.append(self.count[::-1], 0)[place])
+
     def errors(self, variance: float | Floats, tails: Tails = NORMAL) -> Floats:
         """(counts, scores) the posterior mean's error, when the measurement's is at that quantile.
 

@@ -18,9 +18,9 @@ _Z = 1.96
 # The loss widens one end only, and an item that loses all of it cannot miss at the other.
 _ONE_SIDED = 1.7
 _UNSEEN = 2.0  # overflows that chance may withhold when none is seen
-# The model may add this many deviations, and this multiple of what an item surely lost. If it is
-# quite wrong, the error is then still under twice that of adding nothing.
-_MODEL_DEVIATIONS, _MODEL_MULTIPLE = 1.2, 2.5
+# The model may add this many deviations, and these multiples of what an item, or the TOP items on
+# average, surely lost. If it is quite wrong, the error is still under twice that of adding nothing.
+_MODEL_DEVIATIONS, _MODEL_ALONE, _MODEL_JOINTLY, TOP = 1.2, 2.5, 1.6, 20
 _APPEALS = np.geomspace(1e-12, 30, 300)  # the model's grid, from the rarest item to one all hold
 
 
@@ -52,11 +52,21 @@ class Losses:
         sd = histogram.sd * float(np.linalg.norm(drops))
         return cls(bound, users, histogram, float(histogram.users @ drops), sd, overflows=False)
 
-    def estimate(self, kept: Floats, sd: Floats | float) -> Floats:
-        """Counts before the bound, from the ``kept`` ones, whose noise is ``sd``."""
-        surely = self._least_lost(kept)
-        allowed = _MODEL_DEVIATIONS * sd + _MODEL_MULTIPLE * surely
-        return np.asarray(kept + self._modelled(kept).clip(surely, allowed))
+    def estimate(self, kept: Floats, sd: Floats | float, top: Floats | None = None) -> Floats:
+        """Counts before the bound, from the ``kept`` ones, whose noise is ``sd``.
+
+        The model counts as far as an item has surely lost, or the ``top`` kept counts have together.
+        """
+        top = np.sort(kept)[-TOP:] if top is None else top
+        jointly = float(self._least_lost(top.sum(), len(top))) / len(top)
+        trust = min(
+            _MODEL_JOINTLY * jointly / max(float(np.sqrt(np.mean(self._modelled(top) ** 2))), 1), 1
+        )
+        surely, modelled = self._least_lost(kept), self._modelled(kept)
+        allowed = np.hypot(
+            _MODEL_DEVIATIONS * sd, np.maximum(_MODEL_ALONE * surely, trust * modelled)
+        )
+        return np.asarray(kept + np.maximum(np.minimum(modelled, allowed), surely))
 
     def restored(self, kept: Floats, low: Floats, high: Floats, sd: Floats) -> tuple[Floats, ...]:
         """The estimate and its interval before the bound, from those after it."""
@@ -129,11 +139,12 @@ class Losses:
         lost = _filled(expected, (self._largest * keeps)[::-1], (self._largest * (1 - keeps))[::-1])
         return lost + _Z * np.sqrt(lost)
 
-    def _least_lost(self, kept: Floats) -> Floats:
-        """If the item's holders were the smallest users there may be."""
-        users = self.histogram.most(self.users, from_top=False)
-        keeps = self._keeps(self.histogram.bottoms)
-        lost = _filled(kept - _Z * np.sqrt(kept.clip(0)), users * keeps, users * (1 - keeps))
+    def _least_lost(self, kept: Floats, items: int = 1) -> Floats:
+        """If so many items' holders were the smallest users there may be."""
+        histogram = self.histogram
+        held = histogram.most(self.users, from_top=False) * np.minimum(histogram.tops, items)
+        keeps = self._keeps(histogram.bottoms)
+        lost = _filled(kept - _Z * np.sqrt(kept.clip(0)), held * keeps, held * (1 - keeps))
         return np.asarray((lost - _Z * np.sqrt(lost)).clip(0))
 
     def _modelled(self, kept: Floats) -> Floats:

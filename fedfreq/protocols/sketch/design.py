@@ -20,6 +20,7 @@ from fedfreq.protocols.workload import Workload
 
 FALLBACK_BOUND, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
 MAX_EDGES = 1_000_000_000  # about 7 GB
+_DENSE_SLOTS = 16_384  # up to here, the least noise is worth one cell an item: some 40 kB
 _EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exactly
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
@@ -66,7 +67,8 @@ class Design:
     @property
     def _needs_table(self) -> bool:
         # A pilot's table cannot repay itself on a domain that is hardly larger.
-        return not self.options.width and self.size > 2 * self._pilot_cells
+        dense = max(2 * self._pilot_cells, _DENSE_SLOTS * self.noised)
+        return not self.options.width and self.size > dense
 
     def next_round(self, past: Sequence[RoundSum[CountSketch]]) -> Ask[CountSketch] | None:
         if not past and self.wants_pilot:
@@ -150,7 +152,7 @@ class Design:
         bound = self._bound(sizer)
         if options.width:
             return sizer.build(sizer.rows, options.width, bound)
-        if not first.protocol.rows:
+        if not (self._needs_table or target):
             return sizer.largest(bound)
 
         # Slots well below the largest error stay hidden among the others.

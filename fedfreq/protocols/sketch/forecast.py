@@ -17,7 +17,7 @@ from fedfreq.arrays import Floats
 from fedfreq.privacy.noise import fourth_cumulant
 from fedfreq.protocols.accuracy import CHANCES, CountDistribution, least_limit
 from fedfreq.protocols.bounding import overflow_weight
-from fedfreq.protocols.losses import Losses
+from fedfreq.protocols.losses import TOP, Losses
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.tails import Tails
 from fedfreq.protocols.workload import Workload
@@ -97,7 +97,7 @@ class Forecast:
         count = items.count / self._asked
         kept = (count[:, None] + items.errors(variance, tails) / self._asked).clip(0)
         if losses := self._losses(sketch):
-            kept = losses.estimate(kept, math.sqrt(variance))
+            kept = losses.estimate(kept, math.sqrt(variance), items.highest(TOP) / self._asked)
         error = kept - (count + self.workload.lost(self.bound, count))[:, None]
         further = self._further_variance(sketch)
         # Nothing tells apart two slots that have the same cells and signs.
