@@ -144,7 +144,7 @@ def assert_only_whole_sums(server):
 @st.composite
 def lies(draw):
     """Puppets, and for each honest node a story that is pieced together from a few."""
-    size, corrupt = draw(st.sampled_from([(4, 1), (5, 1), (6, 1), (7, 2), (8, 1)]))
+    size, corrupt = draw(st.sampled_from([(6, 1), (4, 1), (5, 1), (7, 2), (8, 1)]))
     terms = terms_of(size, (corrupt - 0.5) / size)
     pool = frozenset(range(size + draw(st.sampled_from([0, 0, 2]))))
     puppets = sorted(pool)[-corrupt:]
@@ -156,7 +156,7 @@ def lies(draw):
     spare, most = len(pool) - size, terms.cohort.dropouts
     unlisted, absent, dropped = few(spare + draw(st.booleans()), spare), few(most), few(most)
     configs = st.sampled_from(draw(st.sampled_from([[b""], [b""], [b"", b"less noise"]])))
-    return puppets, {
+    stories = {
         node: Story(
             replace(terms, config=draw(configs)),
             pool - draw(unlisted),
@@ -165,9 +165,13 @@ def lies(draw):
         )
         for node in sorted(pool - set(puppets))
     }
+    if not spare and draw(st.booleans()):  # chance alone seldom finds a plot, so vary a known one
+        varied = draw(st.sets(st.sampled_from(sorted(stories)), max_size=2))
+        stories = isolating(terms, puppets) | {node: stories[node] for node in varied}
+    return puppets, stories
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(lies())
 def test_no_lies_open_less_than_a_whole_sum(lie):
     puppets, stories = lie

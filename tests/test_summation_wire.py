@@ -72,8 +72,8 @@ def test_a_mask_is_one_unbroken_aes_counter_stream():
 
 
 def test_frozen_frame():
-    digest = wire.round_digest(Cohort(3, 1, 0, 2, 3), Layout(4, 8), b"session")
-    assert wire.frame(digest, 2, b"\xab").hex() == "02ab04f79136e7b654e5"
+    digest = wire.digests(Cohort(3, 1, 0, 2, 3), Layout(4, 8), b"session")[2]
+    assert wire.frame(digest, 2, b"\xab").hex() == "02abc3492d3ec9a266aa"
 
 
 def test_any_threshold_of_shares_rebuilds_and_fewer_do_not():
