@@ -1,5 +1,7 @@
 """In-process fleets of deployed nodes, with their real policies and ledgers."""
 
+from unittest.mock import patch
+
 import numpy as np
 from flwr.app import Context, RecordDict
 
@@ -17,18 +19,23 @@ class DeployedGrid(SimulatedGrid):
 
     def __init__(self, configs, app=client_app.app, tamper=None):
         super().__init__(len(configs))
-        self.app, self.log = app, []
+        self.app, self.log, self.waits = app, [], []
         self.tamper = tamper or (lambda node, request, answer: [answer()])
         self.contexts = {
             node_id: Context(1, node_id, dict(config), RecordDict(), {})
             for node_id, config in zip(self.get_node_ids(), configs, strict=True)
         }
 
+    def _call(self, message, context):
+        """Nodes note how long they would wait, and do not."""
+        with patch("fedfreq.node.timing.sleep", self.waits.append):
+            return self.app(message, context)
+
     def _answer(self, messages):
         for message in messages:
             context = self.contexts[message.metadata.dst_node_id]
             node = list(self.contexts).index(context.node_id)
-            for reply in self.tamper(node, message, lambda m=message, c=context: self.app(m, c)):
+            for reply in self.tamper(node, message, lambda m=message, c=context: self._call(m, c)):
                 self.log.append((message, reply))
                 yield reply
 

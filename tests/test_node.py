@@ -60,6 +60,8 @@ def test_default_nodes_answer_a_default_query_and_record_it(tmp_path):
     ("options", "key"),
     [
         ({"seed": 1}, "allow-seeded"),
+        ({"protocol": "privkv"}, "allow-local"),
+        ({"adjacency": "replace"}, "allow-replace"),
         ({"epsilon": "inf"}, "allow-noiseless"),
         ({"noise": "central"}, "allow-central"),
         ({"aggregation": "plain"}, "allow-unmasked"),
@@ -68,10 +70,12 @@ def test_default_nodes_answer_a_default_query_and_record_it(tmp_path):
     ],
 )
 def test_weaker_queries_need_the_nodes_leave(tmp_path, options, key):
+    local = {"allow_local": "protocol" in options and key != "allow-local"}
     with pytest.raises(RoundFailedError, match=key):
-        ask(DeployedGrid(hospitals(tmp_path)), **options)
+        ask(DeployedGrid(hospitals(tmp_path, **local)), **options)
     assert entries(tmp_path) == []
-    assert ask(DeployedGrid(hospitals(tmp_path, **{key: True})), **options).info["nodes"] == 4
+    willing = hospitals(tmp_path, **local | {key.replace("-", "_"): True})
+    assert ask(DeployedGrid(willing), **options).info["nodes"] == 4
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_weaker_queries_need_the_nodes_leave(tmp_path, options, key):
         ({}, {"neighbours": 2}, "leave --neighbours unset"),
         ({}, {"table": "labs"}, "no labs-data"),
         ({}, {"protocol": "fedfreq.protocols.sketch.protocol:Sketch"}, "allow-protocols"),
-        ({}, {"protocol": "privkvm", "epsilon": 3}, "max-epsilon is 2"),
+        ({"allow_local": True}, {"protocol": "privkvm", "epsilon": 3}, "max-epsilon is 2"),
     ],
 )
 def test_limits_are_enforced_before_anything_is_paid(tmp_path, config, options, message):
@@ -98,7 +102,7 @@ def test_limits_are_enforced_before_anything_is_paid(tmp_path, config, options, 
 
 def test_plain_local_reports_are_always_fine_and_all_passes_are_paid(tmp_path):
     result = ask(
-        DeployedGrid(hospitals(tmp_path, 1)),
+        DeployedGrid(hospitals(tmp_path, 1, allow_local=True)),
         protocol="privkvm",
         aggregation="plain",
         value_range=(0, 9),
@@ -142,7 +146,7 @@ def test_a_server_that_understates_its_query_is_stopped_at_the_limit(tmp_path):
             )
         return [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
+    grid = DeployedGrid(hospitals(tmp_path, allow_local=True), tamper=tamper)
     result = ask(grid, protocol="privkvm", epsilon=3, passes=8, value_range=(0, 9))
     assert "max-epsilon is 2" in result.info["warnings"][0]
     assert len(entries(tmp_path)) > 1
@@ -169,7 +173,7 @@ def test_the_pilot_and_the_rest_share_no_user_even_if_rows_are_reordered(tmp_pat
 
 @pytest.mark.parametrize("item", ["code3", "other", "", "a\rb\rc"])
 def test_the_count_of_users_does_not_depend_on_what_they_hold(tmp_path, item):
-    configs = hospitals(tmp_path, 1)
+    configs = hospitals(tmp_path, 1, allow_local=True)
     with (tmp_path / "node0.csv").open("a", newline="") as file:
         file.write(f"px,{item},1\n")
     assert ask(DeployedGrid(configs), protocol="privkv", aggregation="plain").info["users"] == 501
@@ -213,7 +217,7 @@ def test_the_ledger_is_written_before_the_vector_leaves(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"protocol": "privkv", "aggregation": "plain"}])
 @pytest.mark.parametrize("restarted", [False, True])
 def test_replayed_messages_never_get_a_second_answer(tmp_path, options, restarted):
-    configs = hospitals(tmp_path)
+    configs = hospitals(tmp_path, allow_local=True)
     ask(first := DeployedGrid(configs), **options)
     grid = DeployedGrid(configs) if restarted else first
     for request, _ in list(first.log):

@@ -46,26 +46,38 @@ class Cleaning:
         return [f"{change}: {count:,}" for change, count in counts.items() if count]
 
 
-def positions(names: tuple[str, ...], domain: Domain) -> Ints:
-    """(names,) each name's position in the domain, or -1."""
-    if names == domain.items:
+def item_index(domain: Domain) -> dict[str, int]:
+    """Each item's position, also under its composed form: some systems save accents apart."""
+    items = domain.items
+    index = {normalize("NFC", item): at for at, item in enumerate(items) if not item.isascii()}
+    index.update(zip(items, range(len(items)), strict=True))
+    return index
+
+
+def positions(names: tuple[str, ...], domain: Domain, index: dict[str, int] | None = None) -> Ints:
+    """(names,) each name's position in the domain, or -1.
+
+    Given the domain's ``index``, no work is in proportion to the domain, whatever the names are.
+    """
+    if index is None and names == domain.items:
         return np.arange(len(names))
-    index = dict(zip(domain.items, range(len(domain)), strict=True))
+    index = index or item_index(domain)
     found = np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
-    if len(missed := np.flatnonzero(found < 0)):  # Some systems save a letter and its accent apart.
-        index |= {normalize("NFC", item): at for item, at in index.items() if not item.isascii()}
-        found[missed] = [index.get(normalize("NFC", names[at]), -1) for at in missed.tolist()]
+    missed = np.flatnonzero(found < 0)
+    found[missed] = [index.get(normalize("NFC", names[at]), -1) for at in missed.tolist()]
     return found
 
 
-def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
+def to_users(
+    table: Table, domain: Domain, index: dict[str, int] | None = None
+) -> tuple[Users, Cleaning]:
     """Every user of the table remains, even with no pairs. What a row holds is never an error."""
     if domain.has_values and table.value is None:
         raise InputError(
             "the items have a range but the table has no values: name their column with --value"
         )
     users = len(table.key)
-    item = positions(table.names, domain)[table.item]
+    item = positions(table.names, domain, index)[table.item]
     inside = item >= 0
     strays = np.sort(table.user[~inside] << 32 | table.item[~inside])
     outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)

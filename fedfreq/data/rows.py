@@ -45,5 +45,10 @@ class Table:
     def has_values(self) -> bool:
         return self.value is not None
 
+    @property
+    def size(self) -> int:
+        """The rows that were read, or the users that they stand for if those are more."""
+        return max(len(self) + self.dropped, 0 if self.count is None else int(self.count.sum()))
+
     def __len__(self) -> int:
         return len(self.item)

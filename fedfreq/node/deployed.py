@@ -1,16 +1,28 @@
 """A real node: its own tables, behind its own policy and ledger."""
 
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
 from flwr.app import Context
 
+from fedfreq.arrays import Ints
 from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.node.encoding import in_batches, rehearse
 from fedfreq.node.pilot import users_in
 from fedfreq.node.site import Site
 from fedfreq.node.sources import Source
-from fedfreq.privacy.ledger import Entry, Ledger, check, ledger_path
+from fedfreq.node.timing import Deadline
+from fedfreq.privacy import renyi
+from fedfreq.privacy.budget import Entry, check, check_promise, spent
+from fedfreq.privacy.ledger import Ledger, ledger_path
 from fedfreq.privacy.policy import Policy
-from fedfreq.users import Users
+
+# A query's largest round has at least this share of its epsilon; a pilot may take the remainder.
+_MAIN_SHARE = 0.85
+_USED_UP = 0.99  # calibration leaves a little of a query's epsilon unspent
 
 
 class DeployedSite(Site):
@@ -22,39 +34,77 @@ class DeployedSite(Site):
 
     def greet(self, handshake: HandshakeRequest) -> int:
         """Decline now what would be declined later, while no node has paid anything."""
-        pseudonym = self._pseudonym(handshake.query)
-        promise = Entry(
-            handshake.query,
-            pseudonym,
-            0,
-            "all",
-            handshake.adjacency,
-            handshake.epsilon,
-            handshake.epsilon,
-            handshake.delta,
-        )
-        others = [
-            e
-            for e in self.ledger.entries()
-            if (e.query, e.pseudonym) != (handshake.query, pseudonym)
-        ]
-        check(others, promise, self.policy.limits)
-        if not self.source.read(self.context, handshake.table).has_values and handshake.values:
+        self.policy.check_query(handshake)
+        self.ledger.note_limits(self.policy.limits)
+        promise = self._promise(handshake, handshake.epsilon, handshake.delta, _MAIN_SHARE)
+        others = [entry for entry in self.ledger.entries() if entry.owner != promise.owner]
+        check_promise(others, promise, self.policy.limits)
+        import_module("fedfreq.data.coding")  # with Arrow, which would use up the deadline
+        with Deadline() as deadline:
+            table = self.source.read(self.context, handshake.table)
+            deadline.rows = table.size
+        if handshake.values and not table.has_values:
             raise RefusedError("this node's table has no value column")
-        return pseudonym
+        return promise.pseudonym
 
     def admit(self, config: SumConfig, table: str) -> None:
         self.policy.check(config)
         if isinstance(config, RoundConfig):
             check(self.ledger.entries(), self._entry(config, table), self.policy.limits)
 
-    def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
+    def foresee(self, handshake: HandshakeRequest, config: RoundConfig) -> None:
+        if config.index:
+            return
+        first = self._entry(config, handshake.table)
+        paid = spent([first] if config.part == "all" else [])
+        if paid.epsilon < _USED_UP * handshake.epsilon:
+            left = handshake.epsilon - paid.epsilon, max(handshake.delta - paid.delta, 0)
+            rest = replace(self._promise(handshake, *left), round=1)
+            if config.part == "pilot":
+                rest = replace(rest, part="rest")
+                if not rest.delta:  # one pure round, whose divergences follow from its epsilon
+                    rest = replace(rest, divergences=(), replace_divergences=())
+            check_promise([*self.ledger.entries(), first], rest, self.policy.limits)
+
+    def vector(
+        self,
+        handshake: HandshakeRequest,
+        config: RoundConfig,
+        domain: Domain,
+        rng: np.random.Generator,
+    ) -> Ints:
+        """All that depends on the server alone comes first, and all that reads data is padded."""
+        from fedfreq.data.cleaning import item_index, to_users
+
         self.policy.check(config)
-        users = self.source.users(self.context, handshake.table, domain)
+        rehearse(handshake, config, domain)
+        import_module("fedfreq.data.coding")
+        index, copies = item_index(domain), max(config.protocol.facts().get("rows", 1), 1)
         entry = self._entry(config, handshake.table)
-        self.ledger.charge(entry, self.policy.limits)
         coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
-        return users_in(config.part, users, coin)
+        self.ledger.charge(entry, self.policy.limits)
+        with Deadline(config.protocol.length, copies) as deadline:
+            table = self.source.read(self.context, handshake.table)
+            deadline.rows = table.size
+            users = users_in(config.part, to_users(table, domain, index)[0], coin)
+            return config.encode(in_batches(users, copies), domain, rng)
+
+    def padded(self, cells: int) -> Deadline:
+        return Deadline(cells)
+
+    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
+        return self.ledger.record(session + self._place().encode(), stage, ticket, binding)
+
+    def _promise(
+        self, handshake: HandshakeRequest, epsilon: float, delta: float, share: float = 1.0
+    ) -> Entry:
+        """Rounds to come at their lowest likely price, if the largest has ``share`` of epsilon."""
+        hoped = renyi.least(share * epsilon, delta)
+        who = handshake.query, self._pseudonym(handshake.query)
+        cost = handshake.adjacency, epsilon, epsilon, delta
+        return Entry(
+            *who, 0, "all", *cost, handshake.table, divergences=hoped, replace_divergences=hoped
+        )
 
     def _entry(self, config: RoundConfig, table: str) -> Entry:
         """Price a round from its parameters; the server's word on the cost is never asked."""
@@ -79,11 +129,20 @@ class DeployedSite(Site):
             cost.delta,
             table,
             " ".join(filter(None, what)),
+            divergences=_divergences(config, adjacency),
+            replace_divergences=_divergences(config, "replace"),
         )
 
     def _pseudonym(self, query: str) -> int:
-        """A pseudonym for one query. The config tells apart nodes that share a ledger file."""
-        own = [
-            k for k in self.context.node_config.items() if k[0].endswith(("data", "user", "-id"))
-        ]
-        return int.from_bytes(self.ledger.key("label", query, repr(sorted(own)))[:7])
+        """A pseudonym for one query."""
+        return int.from_bytes(self.ledger.key("label", query, self._place())[:7])
+
+    def _place(self) -> str:
+        """The part of the config that tells apart nodes that share a ledger file."""
+        config = self.context.node_config
+        return repr(sorted(k for k in config.items() if k[0].endswith(("data", "user", "-id"))))
+
+
+def _divergences(config: RoundConfig, adjacency: str) -> renyi.Divergences:
+    moves = config.protocol.moves(adjacency)
+    return renyi.of_moves(moves) if moves else ()

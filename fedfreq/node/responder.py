@@ -55,9 +55,9 @@ def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> byte
         if shape != (handshake.query, len(domain), config.layout.length):
             raise MalformedError("the round does not belong to the open query")
         rng = generator(config.seed, "node", state["label"], config.index)
-        return config.encode([site.release(handshake, config, domain)], domain, rng)
+        return site.vector(handshake, config, domain, rng)
 
-    return _step(RoundConfig, request, state, site, vector, handshake.table)
+    return _step(RoundConfig, request, state, site, vector, handshake)
 
 
 def answer_vector_sum(
@@ -68,13 +68,14 @@ def answer_vector_sum(
     def vector(config: VectorConfig) -> Ints:
         if not config.aggregator.hides_vectors:
             raise RefusedError("this node sums its vectors under masks only")
-        entries = np.asarray(own())
-        fits = entries.dtype.kind in "biu" and entries.shape == (config.layout.length - 1,)
         cells = np.zeros(config.layout.length, np.int64)
-        if fits and -config.bound <= int(entries.min()) and int(entries.max()) <= config.bound:
-            cells[1:] = entries
-        else:
-            cells[0] = 1
+        with site.padded(len(cells)):
+            entries = np.asarray(own())
+            fits = entries.dtype.kind in "biu" and entries.shape == (len(cells) - 1,)
+            if fits and -config.bound <= int(entries.min()) and int(entries.max()) <= config.bound:
+                cells[1:] = entries
+            else:
+                cells[0] = 1
         return cells
 
     return _step(VectorConfig, request, state, site, vector)
@@ -86,7 +87,7 @@ def _step(
     state: State,
     site: Site,
     vector: Callable[[S], Ints],
-    table: str = "",
+    handshake: HandshakeRequest | None = None,
 ) -> bytes:
     """Advance the open summation by one stage, or open a new one."""
     described = request.get("config") or state.get("config")
@@ -96,14 +97,19 @@ def _step(
     if "config" in request:
         if session in (opened := state.get("opened", [])):
             raise RefusedError("this round was opened before")
-        site.admit(config, table)
-        state.update(opened=[*opened, session], config=described, sum=b"", stage=0)
-    if site.drops_out(config, state["stage"]):
+        site.admit(config, handshake.table if handshake else "")
+        if handshake and isinstance(config, RoundConfig):
+            site.foresee(handshake, config)
+        state.update(opened=[*opened, session], config=described, sum=b"", stage=0, ticket=0)
+    if site.drops_out(config, stage := state["stage"]):
         raise RefusedError("simulated dropout")
-    state["sum"], body = config.aggregator.reply(
+    kept, body = config.aggregator.reply(
         state["sum"], request["body"], config.cohort, config.layout, session, lambda: vector(config)
     )
-    state["stage"] += 1
+    # Flower saves the state only after the reply has left, and may lose it.
+    binding = stage >= config.aggregator.server.input_stage
+    state["ticket"] = site.record(session, stage, state["ticket"], binding)
+    state["sum"], state["stage"] = kept, stage + 1
     return bytes(body)
 
 

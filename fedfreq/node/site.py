@@ -1,7 +1,11 @@
 """All that differs between a deployed node and a simulated one."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
+
+from fedfreq.arrays import Ints
 from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
 from fedfreq.domain import Domain
 from fedfreq.users import Users
@@ -24,9 +28,35 @@ class Site(ABC):
     def admit(self, config: SumConfig, table: str) -> None:
         """Agree to a round, before its first stage."""
 
-    @abstractmethod
     def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
-        """Pay for a round, and return the users that it asks."""
+        """The users that a round asks, at a site that leaves `vector` as it is."""
+        raise NotImplementedError
+
+    def foresee(self, handshake: HandshakeRequest, config: RoundConfig) -> None:  # noqa: B027
+        """Decline an admitted round if the rest of its query is sure to be declined."""
+
+    def vector(
+        self,
+        handshake: HandshakeRequest,
+        config: RoundConfig,
+        domain: Domain,
+        rng: np.random.Generator,
+    ) -> Ints:
+        """Pay for a round, and return the node's (length,) vector with its noise."""
+        return config.encode([self.release(handshake, config, domain)], domain, rng)
+
+    def padded(self, cells: int) -> AbstractContextManager[object]:
+        """Hides how long a block takes to make a vector of ``cells``."""
+        return nullcontext()
+
+    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
+        """Note an answered stage before its reply leaves, and decline if it was answered before.
+
+        Stages count up from 0. Stage 0 returns a ticket, to be kept with the session's secrets
+        and shown at each later stage. Until a ``binding`` stage, a session may begin again with
+        new secrets, as it does when a server resumes; that voids the old ticket.
+        """
+        return 0
 
     def drops_out(self, config: SumConfig, stage: int) -> bool:
         return False

@@ -1,87 +1,52 @@
-"""What a node's users have spent, in an SQLite file that outlives runs and crashes.
-
-Rounds compose by addition. Within one query of one table, the pilot and the rest hold different
-users, so only the dearer of the two counts. Each entry is priced under both adjacencies where it
-can be; once any entry protects against replacement only, the whole ledger is totalled that way.
-"""
+"""What a node has spent and answered, and its secrets, in an SQLite file that outlives crashes."""
 
 import hmac
-import math
+import json
 import os
 import secrets
 import sqlite3
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass, field
-from datetime import UTC, datetime
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from fedfreq.errors import InputError, RefusedError
+from fedfreq.privacy.budget import Entry, Limits, check, spent
+from fedfreq.privacy.roster import check_name
 from fedfreq.protocols.base import Cost
 
-FORMAT = 1
-_SLACK = 1 + 1e-9  # rounding in sums of floats
-_SCHEMA = (
-    "CREATE TABLE secret (key BLOB NOT NULL)",
-    """CREATE TABLE entry (
+__all__ = ["Entry", "Ledger", "Limits", "ledger_path", "spent"]
+
+KEPT_SESSIONS = 1000  # far more than are ever under way; an older one can no longer go on
+# What takes a file from each format to the next, starting from an empty one.
+_MIGRATIONS = (
+    (
+        "CREATE TABLE secret (key BLOB NOT NULL)",
+        "INSERT INTO secret VALUES (:secret)",
+        """CREATE TABLE entry (
         query TEXT NOT NULL, label INTEGER NOT NULL, round INTEGER NOT NULL, part TEXT NOT NULL,
         adjacency TEXT NOT NULL, epsilon REAL NOT NULL, replace_epsilon REAL NOT NULL,
         delta REAL NOT NULL, source TEXT NOT NULL, what TEXT NOT NULL, time TEXT NOT NULL,
         PRIMARY KEY (query, label, round))""",
-    f"PRAGMA user_version = {FORMAT}",
+    ),
+    (
+        "ALTER TABLE entry ADD divergences TEXT NOT NULL DEFAULT '[[], []]'",
+        "CREATE TABLE identity (name TEXT NOT NULL, key BLOB NOT NULL)",
+        "CREATE TABLE limits (json TEXT NOT NULL)",
+        """CREATE TABLE session (
+        ticket INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL UNIQUE,
+        stage INTEGER NOT NULL, binding INTEGER NOT NULL)""",
+    ),
 )
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One answered round. ``epsilon`` is under its own ``adjacency``; ``source`` is the table."""
-
-    query: str
-    pseudonym: int
-    round: int
-    part: str
-    adjacency: str
-    epsilon: float
-    replace_epsilon: float
-    delta: float
-    source: str = ""
-    what: str = ""
-    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-
-
-@dataclass(frozen=True)
-class Limits:
-    query: Cost
-    total: Cost
-    allow_noiseless: bool = False
-
-
-def adjacency_of(entries: Iterable[Entry]) -> str:
-    return "replace" if any(entry.adjacency == "replace" for entry in entries) else "add-remove"
-
-
-def spent(entries: Sequence[Entry]) -> Cost:
-    """The most that any one user has spent, under ``adjacency_of(entries)``.
-
-    Noiseless rounds, which an operator has to allow, are outside any budget and are left out.
-    """
-    counted = [entry for entry in entries if math.isfinite(entry.epsilon)]
-
-    def total(name: str) -> float:
-        queries: dict[object, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for entry in counted:
-            queries[entry.query, entry.pseudonym, entry.source][entry.part] += getattr(entry, name)
-        return sum(parts["all"] + max(parts["pilot"], parts["rest"]) for parts in queries.values())
-
-    replacing = adjacency_of(counted) == "replace"
-    return Cost(total("replace_epsilon" if replacing else "epsilon"), total("delta"))
+FORMAT = len(_MIGRATIONS)
 
 
 def ledger_path(node_config: Mapping[str, Any]) -> Path:
     if "ledger" not in node_config:
-        return Path(os.environ.get("FLWR_HOME", "~/.flwr"), "fedfreq-ledger.sqlite").expanduser()
+        return Path(os.environ.get("FLWR_HOME") or "~/.flwr", "fedfreq-ledger.sqlite").expanduser()
     path = Path(node_config["ledger"]).expanduser()
     if not path.is_absolute():  # each working directory would bring a fresh budget
         raise InputError(f"node config: ledger must be an absolute path, not {path}")
@@ -102,11 +67,73 @@ class Ledger:
             (secret,) = db.execute("SELECT key FROM secret").fetchone()
         return hmac.digest(secret, repr(labels).encode(), "sha256")
 
+    def identity(self) -> tuple[str, Ed25519PrivateKey] | None:
+        """The node's name and signing key, if `initialise` has made them."""
+        if not self.path.exists():
+            return None
+        with self._locked() as db:
+            row = db.execute("SELECT name, key FROM identity").fetchone()
+        return (row[0], Ed25519PrivateKey.from_private_bytes(row[1])) if row else None
+
+    def initialise(self, name: str) -> Ed25519PrivateKey:
+        """The signing key of the node ``name``, which is made the first time."""
+        check_name(name)
+        with self._locked() as db:
+            if not (row := db.execute("SELECT name, key FROM identity").fetchone()):
+                row = name, secrets.token_bytes(32)
+                db.execute("INSERT INTO identity VALUES (?, ?)", row)
+        if row[0] != name:
+            raise InputError(
+                f"{self.path} belongs to the node {row[0]}: use that name, or give {name} a "
+                "FLWR_HOME or a --ledger of its own"
+            )
+        return Ed25519PrivateKey.from_private_bytes(row[1])
+
     def charge(self, entry: Entry, limits: Limits) -> None:
         """Record the entry on disk, or refuse. The check and the write are one transaction."""
+        *plain, own, replacing = astuple(entry)
         with self._locked() as db:
             check(_read(db), entry, limits)
-            db.execute("INSERT INTO entry VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(entry))
+            row = (*plain, json.dumps([own, replacing]))
+            db.execute("INSERT INTO entry VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def limits(self) -> Limits | None:
+        """What `note_limits` was last given. It is for display: the node's config decides."""
+        with self._locked() as db:
+            if not (row := db.execute("SELECT json FROM limits").fetchone()):
+                return None
+        query, total, *others = json.loads(row[0])
+        return Limits(Cost(*query), Cost(*total), *others)
+
+    def note_limits(self, limits: Limits) -> None:
+        if limits != self.limits():
+            text = json.dumps(astuple(limits))
+            with self._locked() as db:
+                db.execute("REPLACE INTO limits (rowid, json) VALUES (1, ?)", [text])
+
+    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
+        """Record an answered stage on disk, or refuse. See `Site.record`.
+
+        A stage after the first must find its ticket at the stage before. Tickets are never used
+        twice, so secrets from a session that was forgotten or begun again answer nothing more.
+        """
+        with self._locked() as db:
+            if stage:
+                done = db.execute(
+                    "UPDATE session SET stage = ?, binding = binding OR ? "
+                    "WHERE id = ? AND ticket = ? AND stage = ?",
+                    (stage, binding, session, ticket, stage - 1),
+                )
+            else:
+                db.execute("DELETE FROM session WHERE id = ? AND NOT binding", (session,))
+                done = db.execute(
+                    "INSERT OR IGNORE INTO session VALUES (NULL, ?, 0, ?)", (session, binding)
+                )
+                ticket = done.lastrowid or 0
+            if not done.rowcount:
+                raise RefusedError("this stage was answered before, or its round is too old")
+            db.execute("DELETE FROM session WHERE ticket <= ?", (ticket - KEPT_SESSIONS,))
+        return ticket
 
     @contextmanager
     def _locked(self) -> Iterator[sqlite3.Connection]:
@@ -116,35 +143,25 @@ class Ledger:
             with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as db:
                 db.execute("PRAGMA synchronous = EXTRA")
                 db.execute("BEGIN IMMEDIATE")
-                if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                    for statement in _SCHEMA:
-                        db.execute(statement)
-                    db.execute("INSERT INTO secret VALUES (?)", (secrets.token_bytes(32),))
-                if db.execute("PRAGMA user_version").fetchone()[0] != FORMAT:
-                    raise InputError(f"{self.path} is not a ledger that this version can read")
+                self._migrate(db)
                 yield db
                 db.execute("COMMIT")
         except sqlite3.DatabaseError as error:
             raise InputError(f"cannot use the ledger {self.path}: {error}") from error
 
-
-def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
-    """Refuse an entry that repeats a round, or passes a limit."""
-    costs = (entry.epsilon, entry.replace_epsilon, entry.delta)
-    if not all(cost >= 0 for cost in costs) or (math.inf in costs and not limits.allow_noiseless):
-        raise RefusedError("a noiseless query needs allow-noiseless in the node's config")
-    same_query = [e for e in past if (e.query, e.pseudonym) == (entry.query, entry.pseudonym)]
-    if any(e.round == entry.round for e in same_query):
-        raise RefusedError("this round was answered before")
-    for scope, entries, limit in (("max", same_query, limits.query), ("total", past, limits.total)):
-        cost = spent([*entries, entry])
-        for name in ("epsilon", "delta"):
-            if not getattr(cost, name) <= getattr(limit, name) * _SLACK:
-                raise RefusedError(
-                    f"over budget: {name} would reach {getattr(cost, name):.3g}, and this node's "
-                    f"{scope}-{name} is {getattr(limit, name):g}"
-                )
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        """Within the caller's transaction, so a crash leaves the old format whole."""
+        (found,) = db.execute("PRAGMA user_version").fetchone()
+        (tables,) = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
+        if not 0 <= found <= FORMAT or bool(found) != bool(tables):
+            raise InputError(f"{self.path} is not a ledger that this version can read")
+        for version in range(found, FORMAT):
+            for statement in _MIGRATIONS[version]:
+                db.execute(statement, {"secret": secrets.token_bytes(32)})
+            db.execute(f"PRAGMA user_version = {version + 1}")
 
 
 def _read(db: sqlite3.Connection) -> list[Entry]:
-    return [Entry(*row) for row in db.execute("SELECT * FROM entry ORDER BY rowid")]
+    rows = db.execute("SELECT * FROM entry ORDER BY rowid")
+    fields: list[Any] = [(*row[:-1], *map(tuple, json.loads(row[-1]))) for row in rows]
+    return [Entry(*each) for each in fields]

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from fedfreq.configs import RoundConfig, SumConfig, build
+from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig, build
 from fedfreq.errors import InputError, RefusedError
 from fedfreq.options import MAX_NODES
-from fedfreq.privacy.ledger import Limits
+from fedfreq.privacy.budget import Limits
 from fedfreq.protocols.base import Cost
 from fedfreq.protocols.registry import BUILT_IN
 
@@ -21,15 +21,21 @@ class Policy:
     max_delta: float = 1e-5
     total_epsilon: float = 8.0
     total_delta: float = 1e-4
+    budget_days: float = 0.0
     min_cohort: int = 3
     max_cohort: int = MAX_NODES
     min_colluders: float = 0.05
-    allow_local: bool = True
+    allow_local: bool = False
+    allow_replace: bool = False
     allow_seeded: bool = False
     allow_noiseless: bool = False
     allow_central: bool = False
     allow_unmasked: bool = False
     allow_protocols: str = ""
+
+    def __post_init__(self) -> None:
+        if self.budget_days < 0:
+            raise InputError("node config: budget-days is a number of days, or 0 for no end")
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> Self:
@@ -50,7 +56,13 @@ class Policy:
             Cost(self.max_epsilon, self.max_delta),
             Cost(self.total_epsilon, self.total_delta),
         )
-        return Limits(query, total, self.allow_noiseless)
+        return Limits(query, total, self.allow_noiseless, self.budget_days)
+
+    def check_query(self, handshake: HandshakeRequest) -> None:
+        """Only a local protocol promises a delta of 0. `check` does not rely on the promise."""
+        self._require(
+            handshake.adjacency == "add-remove", "replace" if handshake.delta else "local"
+        )
 
     def check(self, config: SumConfig) -> None:
         """Refuse a round whose guarantee would rest on more than this node grants."""
@@ -61,6 +73,8 @@ class Policy:
             if config.protocol.local:
                 self._require(False, "local")
                 return
+            # Its price under replacement says nothing of the noise on the number of users.
+            self._require(config.adjacency == "add-remove", "replace")
             self._require(not config.central, "central")
         # The larger the cohort that the server claims, the smaller this node's share of the noise.
         if not self.min_cohort <= (size := config.cohort.size) <= self.max_cohort:

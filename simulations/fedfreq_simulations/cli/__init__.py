@@ -23,6 +23,7 @@ for command in (
     studies.sweep,
     studies.reproduce,
     studies.report,
+    node.init,
     node.check,
     node.ledger,
 ):

@@ -1,4 +1,4 @@
-"""`fedfreq check` and `fedfreq ledger`, for a node's operator. Nothing leaves the machine."""
+"""`fedfreq init`, `check` and `ledger`, for a node's operator. Nothing leaves the machine."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +7,20 @@ import typer
 
 from fedfreq.errors import InputError
 from fedfreq_simulations.cli.shared import with_options
+
+
+def init(
+    name: Annotated[str, typer.Argument(help="The node's name in the roster: one word.")],
+    ledger: Annotated[
+        Path | None, typer.Option(help="By default fedfreq-ledger.sqlite in FLWR_HOME.")
+    ] = None,
+) -> None:
+    """Make a node's ledger and signing key, and print its line for the roster."""
+    from fedfreq.privacy.ledger import Ledger, ledger_path
+    from fedfreq.privacy.roster import roster_line
+
+    key = Ledger(ledger or ledger_path({})).initialise(name)
+    print(roster_line(name, key.public_key().public_bytes_raw()))
 
 
 @with_options("user", "item", "value", "count", "delimiter", "domain", "value_range")
@@ -27,8 +41,17 @@ def ledger(
         Path | None, typer.Argument(help="By default fedfreq-ledger.sqlite in FLWR_HOME.")
     ] = None,
 ) -> None:
-    """Show what a node's users have spent."""
-    from fedfreq.privacy.ledger import Ledger, adjacency_of, ledger_path, spent
+    """Show what a node's users have spent, and what is left."""
+    from fedfreq.privacy.budget import (
+        MOST_REPEATS,
+        adjacency_of,
+        composed,
+        counting,
+        repeats,
+        spent,
+    )
+    from fedfreq.privacy.ledger import Ledger, ledger_path
+    from fedfreq.privacy.policy import Policy
     from fedfreq.results.text import aligned, printable
 
     path = file or ledger_path({})
@@ -37,7 +60,7 @@ def ledger(
     entries = Ledger(path).entries()
     queries: dict[tuple[str, int], list[Any]] = {}
     for entry in entries:
-        queries.setdefault((entry.query, entry.pseudonym), []).append(entry)
+        queries.setdefault(entry.owner, []).append(entry)
     table = [["time", "query", "what", "rounds", "epsilon", "delta", "adjacency"]]
     for (query, _), rounds in queries.items():
         cost, first = spent(rounds), rounds[0]
@@ -45,6 +68,17 @@ def ledger(
         figures = ["no noise", ""] if noiseless else [f"{cost.epsilon:.3f}", f"{cost.delta:.2g}"]
         named = [first.time, printable(query[:8]), printable(first.what), str(len(rounds))]
         table.append([*named, *figures, adjacency_of(rounds)])
-    total = spent(entries)
     print("\n".join(aligned(table)))
+    limits = (noted := Ledger(path).limits()) or Policy().limits
+    entries, budget = counting(entries, limits.days), limits.total
+    total, used = spent(entries), composed(entries, budget.delta)
+    period = f"in any {limits.days:g} days" if limits.days else "for ever"
+    origin = "as set at the last query" if noted else "the default"
     print(f"Total: epsilon {total.epsilon:.3f}, delta {total.delta:.2g} ({adjacency_of(entries)})")
+    print(f"Budget: epsilon {budget.epsilon:g}, delta {budget.delta:g}, {period} ({origin})")
+    print(f"Used: epsilon {used:.3f}, by the tightest composition")
+    left = f"Left: epsilon {max(budget.epsilon - used, 0):.3f}"
+    if entries:
+        more = repeats(entries, limits)
+        left += f", enough for {more:,}{'+' * (more == MOST_REPEATS)} more like the last query"
+    print(left)

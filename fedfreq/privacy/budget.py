@@ -1,0 +1,184 @@
+"""Whether one more round fits a node's budget: plain addition, and Renyi filters beside it.
+
+A round is admitted while any one total holds, and the totals split the delta. The argument, for a
+server that picks each round after seeing the last, with L the privacy loss of the transcript:
+
+1. Addition. A round's loss passes its epsilon only in an event of chance delta, so transcripts
+   that end within this total add at most its share of delta to E[(1 - e^(epsilon - L))+].
+2. A filter of order a (Feldman and Zrnic, 2021). With D the sum of the rounds' divergences,
+   e^((a - 1)(L - D)) is a supermartingale. So transcripts that end within this total add at most
+   the filter's share, by `renyi.to_epsilon`.
+3. Totals only grow, and which ones held is a function of the transcript, so the shares add. One
+   more share pays for what divergences leave out: a breach of the secure sum, and `renyi.CUT`.
+4. The rounds before the first with known noise are only added up, against the whole delta. All
+   later ones are then one mechanism, whose budget is what those left, by addition again.
+
+Within one query of one table, the pilot and the rest hold different users. Given the coins, which
+do not depend on the data, a user pays for only one, so every total counts the dearer. Each round
+is priced under both adjacencies; once one protects against replacement only, all count that way.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from itertools import takewhile
+
+import numpy as np
+
+from fedfreq.errors import RefusedError
+from fedfreq.privacy import renyi
+from fedfreq.protocols.base import Cost
+from fedfreq.summation import BREACH
+
+# Shares of delta. A filter's epsilon grows only as the log of its share, so addition keeps nearly
+# all: enough for nine queries at the default max-delta and one at the default delta.
+_ADDITION, _FILTERS, _FAILURES = 0.91, (0.07, 0.01, 0.009), 0.001
+_SLACK = 1 + 1e-9  # rounding in sums of floats
+_DAY = 86_400
+MOST_REPEATS = 1000  # where `repeats` stops counting
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One answered round. ``epsilon`` is under its own ``adjacency``; ``source`` is the table.
+
+    The divergences are at `renyi.ORDERS`, and empty if the round's noise is not known.
+    """
+
+    query: str
+    pseudonym: int
+    round: int
+    part: str
+    adjacency: str
+    epsilon: float
+    replace_epsilon: float
+    delta: float
+    source: str = ""
+    what: str = ""
+    time: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    divergences: renyi.Divergences = ()
+    replace_divergences: renyi.Divergences = ()
+
+    @property
+    def owner(self) -> tuple[str, int]:
+        """The same for all of one node's rounds in a query."""
+        return self.query, self.pseudonym
+
+
+@dataclass(frozen=True)
+class Limits:
+    """With ``days``, the total holds for the rounds within any period of that length."""
+
+    query: Cost
+    total: Cost
+    allow_noiseless: bool = False
+    days: float = 0.0
+
+
+def adjacency_of(entries: Iterable[Entry]) -> str:
+    return "replace" if any(entry.adjacency == "replace" for entry in entries) else "add-remove"
+
+
+def counting(entries: Iterable[Entry], days: float = 0.0, now: str = "") -> list[Entry]:
+    """The entries in the budget. Noiseless ones, which an operator has to allow, are outside it."""
+    end = datetime.fromisoformat(now) if now else datetime.now(UTC)
+    return [
+        entry
+        for entry in entries
+        if math.isfinite(entry.epsilon)
+        and (not days or (end - datetime.fromisoformat(entry.time)).total_seconds() <= days * _DAY)
+    ]
+
+
+def spent(entries: Sequence[Entry], adjacency: str = "") -> Cost:
+    """The most that any one user has spent by addition, by default under ``adjacency_of``."""
+    entries = counting(entries)
+    replacing = (adjacency or adjacency_of(entries)) == "replace"
+    prices = _total(entries, lambda e: (e.replace_epsilon if replacing else e.epsilon, e.delta), 2)
+    return Cost(*prices)
+
+
+def composed(entries: Sequence[Entry], delta: float) -> float:
+    """The least total epsilon under which the rounds are admitted, at a total of ``delta``."""
+    entries = counting(entries)
+    adjacency = adjacency_of(entries)
+    opening = list(takewhile(lambda entry: not entry.divergences, entries))
+    later = entries[len(opening) :]
+    first, added = spent(opening, adjacency), spent(later, adjacency)
+    left = delta * _SLACK - first.delta
+    totals = [added.epsilon if added.delta <= _ADDITION * left else math.inf]
+    if len(later) * (BREACH + renyi.CUT) <= _FAILURES * left:
+        sums = _total(later, lambda entry: _divergences(entry, adjacency), len(renyi.ORDERS))
+        totals += map(renyi.to_epsilon, sums, renyi.ORDERS, (share * left for share in _FILTERS))
+    return first.epsilon + max(min(totals), 0)
+
+
+def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
+    """Refuse an entry that repeats a round, or passes a limit."""
+    costs = (entry.epsilon, entry.replace_epsilon, entry.delta)
+    if not all(cost >= 0 for cost in costs) or (math.inf in costs and not limits.allow_noiseless):
+        raise RefusedError("a noiseless query needs allow-noiseless in the node's config")
+    same_query = [e for e in past if e.owner == entry.owner]
+    if any(e.round == entry.round for e in same_query):
+        raise RefusedError("this round was answered before")
+    query = spent([*same_query, entry])
+    _require("max", "epsilon", query.epsilon, limits.query.epsilon)
+    _require("max", "delta", query.delta, limits.query.delta)
+    entries = counting([*past, entry], limits.days, entry.time)
+    if math.isinf(epsilon := composed(entries, limits.total.delta)):
+        raise RefusedError(
+            f"over budget: too little is left of this node's total-delta of {limits.total.delta:g}"
+        )
+    _require("total", "epsilon", epsilon, limits.total.epsilon)
+
+
+def check_promise(past: Sequence[Entry], promise: Entry, limits: Limits) -> None:
+    """Refuse rounds to come that fit neither with the divergences hoped for, nor with none."""
+    try:
+        check(past, replace(promise, divergences=(), replace_divergences=()), limits)
+    except RefusedError:
+        check(past, promise, limits)
+
+
+def repeats(entries: Sequence[Entry], limits: Limits) -> int:
+    """How many more queries like the last of the ``entries`` fit, up to MOST_REPEATS."""
+    last = [entry for entry in entries if entry.owner == entries[-1].owner]
+
+    def too_many(count: int) -> bool:
+        more = [replace(e, pseudonym=-1 - copy) for copy in range(count) for e in last]
+        return composed([*entries, *more], limits.total.delta) > limits.total.epsilon * _SLACK
+
+    return bisect_left(range(1, MOST_REPEATS + 1), True, key=too_many)
+
+
+def _require(scope: str, name: str, cost: float, limit: float) -> None:
+    if not cost <= limit * _SLACK:
+        raise RefusedError(
+            f"over budget: {name} would reach {cost:.3g}, and this node's {scope}-{name} is "
+            f"{limit:g}"
+        )
+
+
+def _divergences(entry: Entry, adjacency: str) -> renyi.Divergences:
+    replacing = adjacency == "replace"
+    if known := entry.replace_divergences if replacing else entry.divergences:
+        return known
+    if entry.delta:  # with that chance, the round may reveal everything
+        return (math.inf,) * len(renyi.ORDERS)
+    return renyi.of_pure(entry.replace_epsilon if replacing else entry.epsilon)
+
+
+def _total(
+    entries: Iterable[Entry], prices: Callable[[Entry], Sequence[float]], size: int
+) -> list[float]:
+    """Add up each of ``size`` prices, counting only the dearer of a pilot and its rest."""
+    queries: dict[object, dict[str, np.ndarray]] = defaultdict(
+        lambda: defaultdict(lambda: np.zeros(size))
+    )
+    for entry in entries:
+        queries[entry.owner, entry.source][entry.part] += prices(entry)
+    each = (parts["all"] + np.maximum(parts["pilot"], parts["rest"]) for parts in queries.values())
+    return list(map(float, sum(each, np.zeros(size))))
