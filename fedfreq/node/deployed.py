@@ -42,8 +42,9 @@ class DeployedSite(Site):
         import_module("fedfreq.data.coding")  # with Arrow, which would use up the deadline
         with Deadline() as deadline:
             table = self.source.read(self.context, handshake.table)
-            deadline.rows = table.size
-        if handshake.values and not table.has_values:
+            deadline.rows, has_values = table.size, table.has_values
+            del table
+        if handshake.values and not has_values:
             raise RefusedError("this node's table has no value column")
         return promise.pseudonym
 
@@ -87,7 +88,9 @@ class DeployedSite(Site):
             table = self.source.read(self.context, handshake.table)
             deadline.rows = table.size
             users = users_in(config.part, to_users(table, domain, index)[0], coin)
-            return config.encode(in_batches(users, copies), domain, rng)
+            vector = config.encode(in_batches(users, copies), domain, rng)
+            del table, users  # freeing them takes time too
+        return vector
 
     def padded(self, cells: int) -> Deadline:
         return Deadline(cells)
@@ -100,10 +103,18 @@ class DeployedSite(Site):
     ) -> Entry:
         """Rounds to come at their lowest likely price, if the largest has ``share`` of epsilon."""
         hoped = renyi.least(share * epsilon, delta)
-        who = handshake.query, self._pseudonym(handshake.query)
-        cost = handshake.adjacency, epsilon, epsilon, delta
         return Entry(
-            *who, 0, "all", *cost, handshake.table, divergences=hoped, replace_divergences=hoped
+            handshake.query,
+            self._pseudonym(handshake.query),
+            0,
+            "all",
+            handshake.adjacency,
+            epsilon,
+            epsilon,
+            delta,
+            handshake.table,
+            divergences=hoped,
+            replace_divergences=hoped,
         )
 
     def _entry(self, config: RoundConfig, table: str) -> Entry:

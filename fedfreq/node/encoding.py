@@ -48,4 +48,4 @@ def _made_up(sizes: list[int], domain: Domain) -> Users:
     if not domain.has_values:
         return Users(key, start, item, outside)
     kind = np.arange(len(item)) % 3
-    return Users(key, start, item, outside, kind - 1.0, kind == 2, missing=kind == 1)
+    return Users(key, start, item, outside, kind.astype(float) - 1, kind == 2, missing=kind == 1)
