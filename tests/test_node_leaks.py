@@ -116,13 +116,12 @@ def test_a_round_that_fails_for_some_data_is_refused_for_all(tmp_path, last, cha
         change(terms)
         terms["layout"]["length"] = Sketch(**terms["parameters"]).length
 
-    configs = hospitals(tmp_path, 3)
+    configs = hospitals(tmp_path, 3, allow_unmasked=True)  # masks would notice the edit first
     (tmp_path / "node0.csv").write_text("user,item\n")
     grid = DeployedGrid(configs, tamper=rewriting(rewrite))
+    domain = Domain.of([*CODES, *UNHELD[:99], last])
     with pytest.raises(RoundFailedError, match=r"only 0 of 3.*3 nodes: the (round's|layout)"):
-        FedFreq(
-            Domain.of([*CODES, *UNHELD[:99], last]), nodes=3, max_items=2, rows=3, width=8
-        ).collect(grid)
+        FedFreq(domain, nodes=3, max_items=2, rows=3, width=8, aggregation="plain").start(grid)
     assert entries(tmp_path) == []
 
 
@@ -131,7 +130,8 @@ def test_no_sketch_multiplies_a_table_in_memory(tmp_path, monkeypatch):
     encode, sizes = Sketch.encode, []
 
     def counting(self, users, *others):
-        sizes.append(len(users.item))
+        if users.key.max() > 2:  # not the made-up users
+            sizes.append(len(users.item))
         return encode(self, users, *others)
 
     monkeypatch.setattr(Sketch, "encode", counting)
