@@ -14,9 +14,10 @@ from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.messages import QUERY, VECTOR_SUM, check_version, refusal, unwrap, wrap
 from fedfreq.node.deployed import DeployedSite
 from fedfreq.node.hosting import HostedContext, in_flower_simulation
-from fedfreq.node.responder import State, answer_query, answer_vector_sum
+from fedfreq.node.responder import answer_query, answer_vector_sum
 from fedfreq.node.site import Site
 from fedfreq.node.sources import Rows, Source
+from fedfreq.node.stages import State
 
 Vector = Callable[[Context], ArrayLike]
 

@@ -1,5 +1,6 @@
 """In-process fleets of deployed nodes, with their real policies and ledgers."""
 
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -9,6 +10,7 @@ from fedfreq import client_app
 from fedfreq.messages import unwrap
 from fedfreq.options import Options
 from fedfreq.privacy.ledger import Ledger
+from fedfreq.privacy.roster import roster_line
 from fedfreq_simulations.grids.base import SimulatedGrid
 
 CODES = [f"code{i}" for i in range(20)]
@@ -50,6 +52,23 @@ def hospitals(folder, count=4, patients=500, **config):
         own = {key.replace("_", "-"): value for key, value in config.items()}
         configs.append({"data": str(path), "ledger": str(folder / f"node{node}.sqlite"), **own})
     return configs
+
+
+def enrolled(configs):
+    """The same nodes, each with a signing key and a roster of them all."""
+    roster = Path(configs[0]["ledger"]).with_name("roster.txt")
+    keys = (
+        Ledger(Path(c["ledger"])).initialise(f"n{n}").public_key() for n, c in enumerate(configs)
+    )
+    lines = (roster_line(f"n{n}", key.public_bytes_raw()) for n, key in enumerate(keys))
+    roster.write_text("\n".join(lines))
+    return [config | {"roster": str(roster)} for config in configs]
+
+
+def in_mode(mode, folder, count=4, **config):
+    """Hospitals whose best trust mode is ``mode``."""
+    configs = hospitals(folder, count, **config, trust_server=mode == "trust-server")
+    return enrolled(configs) if mode == "roster" else configs
 
 
 def entries(folder, node=0):

@@ -1,13 +1,16 @@
 """A real node: its own tables, behind its own policy and ledger."""
 
+import hashlib
+from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 from flwr.app import Context
 
 from fedfreq.arrays import Ints
-from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
+from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SumConfig
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.encoding import in_batches, rehearse
@@ -19,6 +22,8 @@ from fedfreq.privacy import renyi
 from fedfreq.privacy.budget import Entry, check, check_promise, spent
 from fedfreq.privacy.ledger import Ledger, ledger_path
 from fedfreq.privacy.policy import Policy
+from fedfreq.privacy.roster import read_roster
+from fedfreq.summation import Signer
 
 # A query's largest round has at least this share of its epsilon; a pilot may take the remainder.
 _MAIN_SHARE = 0.85
@@ -32,9 +37,33 @@ class DeployedSite(Site):
         self.policy = Policy.of(context.node_config)
         self.ledger = Ledger(ledger_path(context.node_config))
 
+    def offer(self, opening: Opening) -> Offer:
+        roster = self._roster()
+        digest = hashlib.sha256(b"".join(sorted(roster))).hexdigest()[:32] if roster else ""
+        return replace(self.policy.offer(opening, len(roster)), roster=digest)
+
+    def signer(self) -> Signer:
+        if not self.policy.roster:
+            raise RefusedError("this round needs roster in the node's config")
+        roster = set(read_roster(Path(self.policy.roster).expanduser()).values())
+        if not (identity := self.ledger.identity()):
+            raise RefusedError(
+                "this node has a roster, but its ledger has no signing key: its operator must "
+                "restore the ledger, or run `fedfreq init` and send the new line to every node"
+            )
+        if (signer := Signer(identity[1], roster)).identity not in roster:
+            raise RefusedError(
+                "this node's key is not on its roster: add the line that `fedfreq init` prints "
+                "to every node's roster"
+            )
+        return signer
+
+    def _roster(self) -> Collection[bytes]:
+        """A node that is not on its own roster may have lost its ledger, so it answers nothing."""
+        return self.signer().roster if self.policy.roster else ()
+
     def greet(self, handshake: HandshakeRequest) -> int:
         """Decline now what would be declined later, while no node has paid anything."""
-        self.policy.check_query(handshake)
         self.ledger.note_limits(self.policy.limits)
         promise = self._promise(handshake, handshake.epsilon, handshake.delta, _MAIN_SHARE)
         others = [entry for entry in self.ledger.entries() if entry.owner != promise.owner]
@@ -49,7 +78,7 @@ class DeployedSite(Site):
         return promise.pseudonym
 
     def admit(self, config: SumConfig, table: str) -> None:
-        self.policy.check(config)
+        self.policy.check(config, len(self._roster()))
         if isinstance(config, RoundConfig):
             check(self.ledger.entries(), self._entry(config, table), self.policy.limits)
 
@@ -77,7 +106,7 @@ class DeployedSite(Site):
         """All that depends on the server alone comes first, and all that reads data is padded."""
         from fedfreq.data.cleaning import item_index, to_users
 
-        self.policy.check(config)
+        self.policy.check(config, len(self._roster()))
         rehearse(handshake, config, domain)
         import_module("fedfreq.data.coding")
         index, copies = item_index(domain), max(config.protocol.facts().get("rows", 1), 1)
@@ -95,8 +124,13 @@ class DeployedSite(Site):
     def padded(self, cells: int) -> Deadline:
         return Deadline(cells)
 
-    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
-        return self.ledger.record(session + self._place().encode(), stage, ticket, binding)
+    def record(
+        self, session: bytes, stage: int, ticket: int, binding: bool, kept: bytes = b""
+    ) -> int:
+        return self.ledger.record(session + self._place().encode(), stage, ticket, binding, kept)
+
+    def recall(self, session: bytes) -> tuple[int, bytes]:
+        return self.ledger.recall(session + self._place().encode())
 
     def _promise(
         self, handshake: HandshakeRequest, epsilon: float, delta: float, share: float = 1.0
@@ -126,7 +160,7 @@ class DeployedSite(Site):
         waived = {
             "seeded": config.seed is not None,
             "central": config.central,
-            "unmasked": not (config.aggregator.hides_vectors or config.protocol.local),
+            "unmasked": config.aggregator.needs == "allow-unmasked" and not config.protocol.local,
         }
         what = [config.name, table, *(name for name, given_up in waived.items() if given_up)]
         return Entry(

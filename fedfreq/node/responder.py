@@ -1,9 +1,9 @@
 """A node's answer to each request. It may be a new process each time, so all state is bytes."""
 
 import hashlib
-from collections.abc import Callable, Mapping, MutableMapping
+import secrets
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,17 +12,16 @@ from fedfreq.arrays import Ints
 from fedfreq.configs import (
     HandshakeRequest,
     HandshakeResponse,
+    Opening,
     RoundConfig,
-    SumConfig,
     VectorConfig,
 )
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.messages import NO_QUERY
 from fedfreq.node.site import Site
+from fedfreq.node.stages import State, first_keys, step
 from fedfreq.randomness import generator
-
-State = MutableMapping[str, Any]
-S = TypeVar("S", bound=SumConfig)
 
 _handshake = lru_cache(maxsize=4)(HandshakeRequest.from_bytes)
 _domain = lru_cache(maxsize=1)(Domain.from_bytes)
@@ -31,17 +30,24 @@ _domain = lru_cache(maxsize=1)(Domain.from_bytes)
 def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> bytes:
     if "handshake" in request:
         handshake = _handshake(request["handshake"])
+        offer = site.offer(handshake)
         state["label"] = site.greet(handshake)
         state["handshake"] = request["handshake"]
         known = (site.domain and site.domain.digest, state.get("digest"))
-        return HandshakeResponse(state["label"], site.group, handshake.domain in known).as_bytes
+        keys = first_keys(handshake, offer, state, site)
+        who = state["label"], site.group, handshake.domain in known
+        return HandshakeResponse(*who, offer, keys).answering(handshake)
     if "handshake" not in state:
-        raise RefusedError("no query is open")
+        raise RefusedError(NO_QUERY)
     handshake = _handshake(state["handshake"])
     if "domain" in request:
         if hashlib.sha256(request["domain"]).hexdigest() != handshake.domain:
             raise MalformedError("the domain does not match its digest")
         state["domain"], state["digest"] = request["domain"], handshake.domain
+
+    def admit(config: RoundConfig) -> None:
+        site.admit(config, handshake.table)
+        site.foresee(handshake, config)
 
     def vector(config: RoundConfig) -> Ints:
         if site.domain and site.domain.digest == handshake.domain:
@@ -57,13 +63,17 @@ def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> byte
         rng = generator(config.seed, "node", state["label"], config.index)
         return site.vector(handshake, config, domain, rng)
 
-    return _step(RoundConfig, request, state, site, vector, handshake)
+    return step(RoundConfig, request, state, site, admit, vector)
 
 
 def answer_vector_sum(
     request: Mapping[str, bytes], state: State, site: Site, own: Callable[[], ArrayLike]
 ) -> bytes:
     """Cell 0 counts the nodes whose vector does not fit: refusing would single them out."""
+    if Opening.PART in request:
+        offer = site.offer(opening := Opening.from_bytes(request[Opening.PART]))
+        keys = first_keys(opening, offer, state, site)
+        return HandshakeResponse(secrets.randbits(56), -1, True, offer, keys).answering(opening)
 
     def vector(config: VectorConfig) -> Ints:
         if not config.aggregator.hides_vectors:
@@ -78,41 +88,4 @@ def answer_vector_sum(
                 cells[0] = 1
         return cells
 
-    return _step(VectorConfig, request, state, site, vector)
-
-
-def _step(
-    kind: type[S],
-    request: Mapping[str, bytes],
-    state: State,
-    site: Site,
-    vector: Callable[[S], Ints],
-    handshake: HandshakeRequest | None = None,
-) -> bytes:
-    """Advance the open summation by one stage, or open a new one."""
-    described = request.get("config") or state.get("config")
-    if not described or "body" not in request:
-        raise RefusedError("no round is open")
-    config, session = _parse(kind, described)  # type: ignore[arg-type]
-    if "config" in request:
-        if session in (opened := state.get("opened", [])):
-            raise RefusedError("this round was opened before")
-        site.admit(config, handshake.table if handshake else "")
-        if handshake and isinstance(config, RoundConfig):
-            site.foresee(handshake, config)
-        state.update(opened=[*opened, session], config=described, sum=b"", stage=0, ticket=0)
-    if site.drops_out(config, stage := state["stage"]):
-        raise RefusedError("simulated dropout")
-    kept, body = config.aggregator.reply(
-        state["sum"], request["body"], config.cohort, config.layout, session, lambda: vector(config)
-    )
-    # Flower saves the state only after the reply has left, and may lose it.
-    binding = stage >= config.aggregator.server.input_stage
-    state["ticket"] = site.record(session, stage, state["ticket"], binding)
-    state["sum"], state["stage"] = kept, stage + 1
-    return bytes(body)
-
-
-@lru_cache(maxsize=4)
-def _parse(kind: type[S], described: bytes) -> tuple[S, bytes]:
-    return kind.from_bytes(described), hashlib.sha256(described).digest()
+    return step(VectorConfig, request, state, site, lambda config: site.admit(config, ""), vector)

@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from fedfreq.arrays import Ints
-from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig
+from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SetUp, SumConfig
 from fedfreq.domain import Domain
+from fedfreq.summation import Signer
 from fedfreq.users import Users
 
 
@@ -19,6 +20,14 @@ class Site(ABC):
 
     group: int = -1
     """The round that a simulation has put this node in, if any."""
+
+    @abstractmethod
+    def offer(self, opening: Opening) -> Offer:
+        """The aggregations that the node accepts, of those asked for."""
+
+    @abstractmethod
+    def signer(self) -> Signer:
+        """The node's signing key and its roster."""
 
     @abstractmethod
     def greet(self, handshake: HandshakeRequest) -> int:
@@ -49,14 +58,21 @@ class Site(ABC):
         """Hides how long a block takes to make a vector of ``cells``."""
         return nullcontext()
 
-    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
+    def record(
+        self, session: bytes, stage: int, ticket: int, binding: bool, kept: bytes = b""
+    ) -> int:
         """Note an answered stage before its reply leaves, and decline if it was answered before.
 
         Stages count up from 0. Stage 0 returns a ticket, to be kept with the session's secrets
         and shown at each later stage. Until a ``binding`` stage, a session may begin again with
-        new secrets, as it does when a server resumes; that voids the old ticket.
+        new secrets, as it does when a server resumes; that voids the old ticket. ``kept`` is for
+        `recall`, until the next stage.
         """
         return 0
 
-    def drops_out(self, config: SumConfig, stage: int) -> bool:
+    def recall(self, session: bytes) -> tuple[int, bytes]:
+        """After a restart: a session's ticket, and what its last stage kept."""
+        return 0, b""
+
+    def drops_out(self, set_up: SetUp, stage: int) -> bool:
         return False

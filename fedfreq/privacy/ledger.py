@@ -38,7 +38,7 @@ _MIGRATIONS = (
         "CREATE TABLE limits (json TEXT NOT NULL)",
         """CREATE TABLE session (
         ticket INTEGER PRIMARY KEY AUTOINCREMENT, id BLOB NOT NULL UNIQUE,
-        stage INTEGER NOT NULL, binding INTEGER NOT NULL)""",
+        stage INTEGER NOT NULL, binding INTEGER NOT NULL, kept BLOB NOT NULL)""",
     ),
 )
 FORMAT = len(_MIGRATIONS)
@@ -111,7 +111,9 @@ class Ledger:
             with self._locked() as db:
                 db.execute("REPLACE INTO limits (rowid, json) VALUES (1, ?)", [text])
 
-    def record(self, session: bytes, stage: int, ticket: int, binding: bool) -> int:
+    def record(
+        self, session: bytes, stage: int, ticket: int, binding: bool, kept: bytes = b""
+    ) -> int:
         """Record an answered stage on disk, or refuse. See `Site.record`.
 
         A stage after the first must find its ticket at the stage before. Tickets are never used
@@ -120,20 +122,27 @@ class Ledger:
         with self._locked() as db:
             if stage:
                 done = db.execute(
-                    "UPDATE session SET stage = ?, binding = binding OR ? "
+                    "UPDATE session SET stage = ?, binding = binding OR ?, kept = ? "
                     "WHERE id = ? AND ticket = ? AND stage = ?",
-                    (stage, binding, session, ticket, stage - 1),
+                    (stage, binding, kept, session, ticket, stage - 1),
                 )
             else:
                 db.execute("DELETE FROM session WHERE id = ? AND NOT binding", (session,))
                 done = db.execute(
-                    "INSERT OR IGNORE INTO session VALUES (NULL, ?, 0, ?)", (session, binding)
+                    "INSERT OR IGNORE INTO session VALUES (NULL, ?, 0, ?, ?)",
+                    (session, binding, kept),
                 )
                 ticket = done.lastrowid or 0
             if not done.rowcount:
                 raise RefusedError("this stage was answered before, or its round is too old")
             db.execute("DELETE FROM session WHERE ticket <= ?", (ticket - KEPT_SESSIONS,))
         return ticket
+
+    def recall(self, session: bytes) -> tuple[int, bytes]:
+        """A session's ticket, and what its last stage kept."""
+        with self._locked() as db:
+            row = db.execute("SELECT ticket, kept FROM session WHERE id = ?", (session,)).fetchone()
+        return (row[0], row[1]) if row else (0, b"")
 
     @contextmanager
     def _locked(self) -> Iterator[sqlite3.Connection]:
@@ -142,6 +151,7 @@ class Ledger:
         try:
             with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as db:
                 db.execute("PRAGMA synchronous = EXTRA")
+                db.execute("PRAGMA secure_delete = ON")  # of a session's secrets
                 db.execute("BEGIN IMMEDIATE")
                 self._migrate(db)
                 yield db

@@ -1,16 +1,18 @@
 """The limits that a node's operator sets. Nothing that the server sends can change them."""
 
 import difflib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from fedfreq.configs import HandshakeRequest, RoundConfig, SumConfig, build
+from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SumConfig, build
 from fedfreq.errors import InputError, RefusedError
 from fedfreq.options import MAX_NODES
 from fedfreq.privacy.budget import Limits
 from fedfreq.protocols.base import Cost
-from fedfreq.protocols.registry import BUILT_IN
+from fedfreq.protocols.registry import BUILT_IN, protocol_named
+from fedfreq.summation import AGGREGATORS, Floors
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Policy:
     total_epsilon: float = 8.0
     total_delta: float = 1e-4
     budget_days: float = 0.0
+    roster: str = ""
+    trust_server: bool = False
     min_cohort: int = 3
     max_cohort: int = MAX_NODES
     min_colluders: float = 0.05
@@ -58,32 +62,60 @@ class Policy:
         )
         return Limits(query, total, self.allow_noiseless, self.budget_days)
 
-    def check_query(self, handshake: HandshakeRequest) -> None:
-        """Only a local protocol promises a delta of 0. `check` does not rely on the promise."""
-        self._require(
-            handshake.adjacency == "add-remove", "replace" if handshake.delta else "local"
-        )
+    def offer(self, opening: Opening, roster: int) -> Offer:
+        """Refuse now what `check` would refuse later. `check` does not rely on this."""
+        exact = False
+        if isinstance(opening, HandshakeRequest):
+            if self._is_local(opening.name, opening.seeded):
+                return Offer(self._accepted(opening.aggregations, local=True))
+            exact = self._is_exact(opening.adjacency, opening.central, opening.epsilon)
+        return Offer(self._accepted(opening.aggregations, exact), self._floors(roster))
 
-    def check(self, config: SumConfig) -> None:
+    def check(self, config: SumConfig, roster: int) -> None:
         """Refuse a round whose guarantee would rest on more than this node grants."""
+        exact = False
         if isinstance(config, RoundConfig):
-            if config.name not in (*BUILT_IN, *self.allow_protocols.split()):
-                raise RefusedError("this protocol needs allow-protocols in the node's config")
-            self._require(config.seed is None, "seeded")
-            if config.protocol.local:
-                self._require(False, "local")
+            if self._is_local(config.name, config.seed is not None):
                 return
-            # Its price under replacement says nothing of the noise on the number of users.
-            self._require(config.adjacency == "add-remove", "replace")
-            self._require(not config.central, "central")
-        # The larger the cohort that the server claims, the smaller this node's share of the noise.
-        if not self.min_cohort <= (size := config.cohort.size) <= self.max_cohort:
-            raise RefusedError(
-                f"a cohort has {size} nodes, where this node's min-cohort is {self.min_cohort} "
-                f"and its max-cohort {self.max_cohort}"
-            )
-        self._require(config.aggregator.hides_vectors, "unmasked")
-        config.aggregator.check(config.cohort, self.min_cohort, self.min_colluders)
+            epsilon = config.cost(config.adjacency).epsilon
+            exact = self._is_exact(config.adjacency, config.central, epsilon)
+        self._accepted((config.aggregation,), exact)
+        config.aggregator.check(config.cohort, self._floors(roster))
+
+    def _is_local(self, protocol: str, seeded: bool) -> bool:
+        """Whether an allowed protocol's reports are private by themselves."""
+        if protocol not in (*BUILT_IN, *self.allow_protocols.split()):
+            raise RefusedError("this protocol needs allow-protocols in the node's config")
+        self._require(not seeded, "seeded")
+        self._require(not (local := protocol_named(protocol).local), "local")
+        return local
+
+    def _is_exact(self, adjacency: str, central: bool, epsilon: float) -> bool:
+        """Whether an allowed round is one to which the node adds no noise."""
+        # A price under replacement says nothing of the noise on the number of users.
+        self._require(adjacency == "add-remove", "replace")
+        self._require(not central, "central")
+        self._require(math.isfinite(epsilon), "noiseless")
+        return central or not math.isfinite(epsilon)
+
+    def _accepted(
+        self, asked: tuple[str, ...], exact: bool = False, local: bool = False
+    ) -> tuple[str, ...]:
+        """Allowing exact sums already trusts the server, unless a roster says whom to sum with."""
+        granted = {
+            "roster": bool(self.roster),
+            "trust-server": local or self.trust_server or (exact and not self.roster),
+            "allow-unmasked": local or self.allow_unmasked,
+        }
+        unaided = "allow-unmasked" if exact else None  # no noise leaves a vector bare
+        needs = {name: AGGREGATORS[name].needs or unaided for name in asked}
+        if accepted := tuple(name for name, key in needs.items() if key is None or granted[key]):
+            return accepted
+        keys = " or ".join(filter(None, needs.values()))
+        raise RefusedError(f"this request needs {keys} in the node's config")
+
+    def _floors(self, roster: int) -> Floors:
+        return Floors(self.min_cohort, self.max_cohort, self.min_colluders, roster)
 
     def _require(self, holds: bool, otherwise: str) -> None:
         if not holds and not getattr(self, f"allow_{otherwise}"):
@@ -92,7 +124,7 @@ class Policy:
 
 def _resembles(key: str, name: str) -> bool:
     """A slip, or a shorter or longer form: max_epsilom, max_eps, min_cohort_size."""
-    begins_alike = min(len(key), len(name)) > name.index("_") + 3 and (
+    begins_alike = min(len(key), len(name)) > len(name.partition("_")[0]) + 3 and (
         name.startswith(key) or key.startswith(name)
     )
     return begins_alike or difflib.SequenceMatcher(None, key, name).ratio() >= 0.88

@@ -4,8 +4,8 @@ import re
 
 from fedfreq.data.files import FilePath, plain_text, read_bytes
 from fedfreq.errors import InputError
+from fedfreq.summation.cohort import MAX_ROSTER
 
-MAX_ROSTER = 200  # every node masks with every other
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _KEY = re.compile(r"[0-9A-Fa-f]{64}")
 
