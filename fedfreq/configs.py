@@ -93,11 +93,15 @@ class HandshakeRequest(Opening):
 
 @dataclass(frozen=True)
 class Offer(_Json):
-    """The aggregations that a node accepts, its floors, and a digest of its roster."""
+    """The aggregations that a node accepts, its floors, and a digest of its roster.
+
+    A node with a ledger has paid for no round of the query from ``unpaid_from`` on.
+    """
 
     aggregations: tuple[str, ...]
     floors: Floors = Floors()  # noqa: RUF009 (frozen)
     roster: str = ""
+    unpaid_from: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from fedfreq.messages import unwrap
 from fedfreq.options import Options
 from fedfreq.privacy.ledger import Ledger
 from fedfreq.privacy.roster import roster_line
+from fedfreq.summation.wire import INPUT
 from fedfreq_simulations.grids.base import SimulatedGrid
 
 CODES = [f"code{i}" for i in range(20)]
@@ -75,16 +76,10 @@ def entries(folder, node=0):
     return Ledger(folder / f"node{node}.sqlite").entries()
 
 
-def stage_counter():
-    """A function that numbers each node's requests within a round, from 0; a handshake is -1."""
-    stages = {}
-
-    def stage(node, request):
-        parts = unwrap(request)
-        stages[node] = -1 if "handshake" in parts else 0 if "config" in parts else stages[node] + 1
-        return stages[node]
-
-    return stage
+def stage(request):
+    """The stage that a request asks for. A plain sum has only INPUT, and a handshake is -1."""
+    body = unwrap(request).get("body")
+    return -1 if body is None else body[0] if body else INPUT
 
 
 def true_frequencies():

@@ -25,14 +25,14 @@ def test_flowers_own_loop_drives_a_query_to_its_end(grid, tmp_path):
     strategy = FedFreq(CODES, **EXACT)
     history = Strategy.start(strategy, grid, ArrayRecord(), num_rounds=7)
     finished = [metrics["finished"] for metrics in history.train_metrics_clientapp.values()]
-    assert finished == [0, 0, 0, 0, 1, 1, 1]
+    assert finished == [0, 0, 0, 1, 1, 1, 1]
     assert strategy.result().estimate.frequency == pytest.approx(true_frequencies())
     assert len(entries(tmp_path)) == 1
 
 
 def test_a_loop_that_is_too_short_can_be_continued_and_pays_once(grid, tmp_path):
     strategy = FedFreq(CODES, **EXACT)
-    strategy.start(grid=grid, initial_arrays=ArrayRecord(), num_rounds=4)
+    strategy.start(grid=grid, initial_arrays=ArrayRecord(), num_rounds=3)
     with pytest.raises(InputError, match="more rounds"):
         strategy.result()
     strategy.start(grid, ArrayRecord(), 1)
@@ -52,7 +52,7 @@ def test_a_subclass_sees_and_changes_each_exchange(grid):
 
     seen = []
     assert Choosy(CODES, **EXACT).start(grid).info["users"] == 120
-    assert seen == [4, 3, 3, 3, 3]
+    assert seen == [4, 3, 3, 3]
 
 
 @pytest.mark.parametrize(("server", "older"), [(None, "server"), (WIRE_VERSION + 1, "node")])
@@ -85,7 +85,7 @@ def test_a_server_knows_another_release_by_its_refusal(tmp_path, code, older):
 def test_a_new_aggregator_is_not_private_until_it_says_what_it_hides(tmp_path, monkeypatch):
     class Third(Aggregator):
         server, reply = PlainSum, staticmethod(plain_reply)
-        check, traffic = aggregators.Plain.check, aggregators.Plain.traffic
+        traffic = aggregators.Plain.traffic
 
     monkeypatch.setitem(AGGREGATORS, "third", Third())
     monkeypatch.setitem(vars(COMMON["aggregation"]), "choices", tuple(AGGREGATORS))

@@ -13,7 +13,7 @@ import numpy as np
 import pandas
 import pyarrow
 import pytest
-from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter, true_frequencies
+from fleets import CODES, DeployedGrid, entries, hospitals, in_mode, stage, true_frequencies
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
@@ -23,6 +23,7 @@ from fedfreq.messages import unwrap, wrap
 from fedfreq.privacy.ledger import Entry, Ledger, Limits, ledger_path, spent
 from fedfreq.privacy.policy import Policy
 from fedfreq.protocols.base import Cost
+from fedfreq.summation import MODES
 from fedfreq_strategies import FedFreq, secure_sum
 
 ROOMY = Limits(Cost(100, 1), Cost(100, 1))
@@ -96,7 +97,8 @@ def test_weaker_queries_need_the_nodes_leave(tmp_path, options, key):
 )
 def test_limits_are_enforced_before_anything_is_paid(tmp_path, config, options, message):
     with pytest.raises(RoundFailedError, match=message):
-        ask(DeployedGrid(hospitals(tmp_path, **config)), **options)
+        ask(grid := DeployedGrid(hospitals(tmp_path, trust_server=True, **config)), **options)
+    assert {stage(request) for request, _ in grid.log} == {-1}
     assert entries(tmp_path) == []
 
 
@@ -202,22 +204,25 @@ def test_the_budget_lasts_across_runs_and_tables(tmp_path):
 
 
 def test_the_ledger_is_written_before_the_vector_leaves(tmp_path):
-    stage, paid = stage_counter(), []
+    paid = []
 
     def watch(node, request, answer):
         reply = answer()
         if node == 0:
-            paid.append((stage(node, request), len(entries(tmp_path))))
+            paid.append((stage(request), len(entries(tmp_path))))
         return [reply]
 
-    ask(DeployedGrid(hospitals(tmp_path), tamper=watch))
-    assert paid == [(-1, 0), (0, 0), (1, 0), (2, 1), (3, 1)]
+    ask(DeployedGrid(in_mode("roster", tmp_path), tamper=watch))
+    assert paid == [(-1, 0), (1, 0), (2, 1), (3, 1), (4, 1)]
 
 
-@pytest.mark.parametrize("options", [{}, {"protocol": "privkv", "aggregation": "plain"}])
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [*((mode, {}) for mode in MODES), (None, {"protocol": "privkv", "aggregation": "plain"})],
+)
 @pytest.mark.parametrize("restarted", [False, True])
-def test_replayed_messages_never_get_a_second_answer(tmp_path, options, restarted):
-    configs = hospitals(tmp_path, allow_local=True)
+def test_replayed_messages_never_get_a_second_answer(tmp_path, mode, options, restarted):
+    configs = in_mode(mode, tmp_path, allow_local=True)
     ask(first := DeployedGrid(configs), **options)
     grid = DeployedGrid(configs) if restarted else first
     for request, _ in list(first.log):
@@ -267,12 +272,13 @@ def test_a_node_without_values_refuses_before_the_others_pay(tmp_path):
     assert entries(tmp_path, 1) == []
 
 
-def test_replies_look_the_same_whatever_a_node_holds(tmp_path):
-    configs = hospitals(tmp_path)
+@pytest.mark.parametrize("mode", MODES)
+def test_replies_look_the_same_whatever_a_node_holds(tmp_path, mode):
+    configs = in_mode(mode, tmp_path)
     (tmp_path / "node0.csv").write_text("user,item\n")
     (tmp_path / "node1.csv").write_text("user,item\n" + "".join(f"1,x{i}\n" for i in range(999)))
     ask(grid := DeployedGrid(configs))
-    lengths = np.reshape([len(unwrap(reply)["body"]) for _, reply in grid.log], (5, 4))
+    lengths = np.reshape([len(unwrap(reply)["body"]) for _, reply in grid.log], (-1, 4))
     assert (lengths == lengths[:, :1]).all()
 
 
@@ -342,9 +348,10 @@ def test_a_damaged_or_newer_ledger_is_never_taken_for_an_empty_one(tmp_path):
             Ledger(tmp_path / name).charge(entry("a"), ROOMY)
 
 
-def test_the_secure_sum_alone(tmp_path):
+@pytest.mark.parametrize("mode", ["roster", "trust-server"])
+def test_the_secure_sum_alone(tmp_path, mode):
     app = attach(ClientApp(), vector=lambda context: [context.node_id, -5, 0])
-    grid = DeployedGrid(hospitals(tmp_path), app)
+    grid = DeployedGrid(in_mode(mode, tmp_path), app)
     assert secure_sum(grid, 3, bound=5, nodes=4).total.tolist() == [14, -20, 0]
     with pytest.raises(RoundFailedError, match="4 of the nodes' vectors"):
         secure_sum(grid, 3, bound=4, nodes=4)

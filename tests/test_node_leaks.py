@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter
+from fleets import CODES, DeployedGrid, entries, hospitals, in_mode, stage
 from flwr.clientapp import ClientApp
 from test_node import ask, rewriting
 
@@ -146,22 +146,22 @@ def test_no_sketch_multiplies_a_table_in_memory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("vectors", [False, True])
 def test_a_node_whose_state_is_rolled_back_answers_no_stage_twice(tmp_path, vectors):
-    stage, saved, again = stage_counter(), [], []
+    saved, again = [], []
 
     def tamper(node, request, answer):
-        if node or stage(node, request) < 0:
+        if node or stage(request) < 0:
             return [answer()]
         context = grid.contexts[request.metadata.dst_node_id]
         saved.append((request, copy.deepcopy(context.state)))
         reply = answer()
-        for old, state in saved[1:] if len(saved) < 3 else saved:
+        for old, state in saved:
             again.append(grid._call(old, replace(context, state=copy.deepcopy(state))))
         return [reply]
 
     app = attach(ClientApp(), vector=lambda context: [1])
-    grid = DeployedGrid(hospitals(tmp_path, 3), app, tamper)
+    grid = DeployedGrid(in_mode("roster", tmp_path, 3), app, tamper)
     secure_sum(grid, 1, bound=1, nodes=3) if vectors else ask(grid)
-    assert len(again) == 8
+    assert len(again) == 10
     assert all("answered before" in reply.error.reason for reply in again)
 
 

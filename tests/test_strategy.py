@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from fleets import CODES, DeployedGrid, entries, hospitals, stage_counter, true_frequencies
+from fleets import CODES, DeployedGrid, entries, hospitals, in_mode, stage, true_frequencies
 from flwr.app import Error, Message, RecordDict
 
 from fedfreq import client_app
@@ -105,18 +105,19 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("when", range(4))
-def test_a_faulty_node_is_a_dropout(tmp_path, fault, when):
-    stage = stage_counter()
-
+@pytest.mark.parametrize(
+    ("mode", "when"),
+    [*(("trust-server", when) for when in (1, 2, 3)), ("roster", 3), ("roster", 4)],
+)
+def test_a_faulty_node_is_a_dropout(tmp_path, fault, mode, when):
     def tamper(node, request, answer):
-        if stage(node, request) == when and node == 1:
+        if stage(request) == when and node == 1:
             return FAULTS[fault](request, answer)
         return [answer()] * 2  # and every other reply arrives twice
 
-    grid = DeployedGrid(hospitals(tmp_path, patients=40, allow_noiseless=True), tamper=tamper)
+    grid = DeployedGrid(in_mode(mode, tmp_path, patients=40, allow_noiseless=True), tamper=tamper)
     result = FedFreq(CODES, nodes=4, max_items=2, epsilon="inf", timeout=0.02).start(grid)
-    assert result.info["nodes_counted"] == (4 if when == 3 else 3)
+    assert result.info["nodes_counted"] == (4 if when >= 3 else 3)
     assert result.info["users"] == 40 * result.info["nodes_counted"]
     assert result.estimate.frequency == pytest.approx(true_frequencies())
 
@@ -129,7 +130,7 @@ def test_a_node_that_answers_only_the_pilot_is_named_and_its_users_are_not_count
         later = b'"index":1' in unwrap(request).get("config", b"")
         return [] if node == 2 and later else [answer()]
 
-    configs = hospitals(tmp_path, patients=5000)
+    configs = hospitals(tmp_path, patients=5000, allow_local=True, trust_server=True)
     (tmp_path / "node2.csv").write_text(
         "user,item\n" + "".join(f"{p},code1\n" for p in range(35_000))
     )
@@ -143,13 +144,13 @@ def test_a_node_that_answers_only_the_pilot_is_named_and_its_users_are_not_count
 
 
 def test_a_failed_round_costs_only_itself(tmp_path):
-    stage, opened = stage_counter(), []
+    opened = []
 
     def tamper(node, request, answer):
-        opened.extend([node] * (stage(node, request) == 0))
+        opened.extend([node] * (stage(request) == 1))
         return [] if len(opened) == 1 else [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path, 6), tamper=tamper)
+    grid = DeployedGrid(hospitals(tmp_path, 6, trust_server=True), tamper=tamper)
     result = FedFreq(CODES, nodes=6, rounds=2, max_items=2, timeout=0.02).start(grid)
     assert (result.info["status"], result.info["nodes_counted"]) == ("partial", 3)
     assert "Round 1 failed and counted nobody: only 2 of 3" in str(result)
@@ -157,13 +158,13 @@ def test_a_failed_round_costs_only_itself(tmp_path):
 
 
 def test_a_round_that_fails_after_nodes_answered_is_still_counted_as_spent(tmp_path):
-    stage, seen = stage_counter(), []
+    seen = []
 
     def lose_the_second_unmasking(node, request, answer):
-        seen.append(stage(node, request))
+        seen.append(stage(request))
         return [] if seen[-1] == 3 and 4 < seen.count(3) <= 8 else [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path), tamper=lose_the_second_unmasking)
+    grid = DeployedGrid(hospitals(tmp_path, allow_local=True), tamper=lose_the_second_unmasking)
     result = FedFreq(CODES, nodes=4, protocol="privkvm", value_range=(0, 9), timeout=0.02).start(
         grid
     )
@@ -203,14 +204,20 @@ def test_waiting_for_nodes_ends_with_a_clear_error(tmp_path):
         FedFreq(CODES, nodes=5, timeout=0.05).start(DeployedGrid(hospitals(tmp_path)))
 
 
-@pytest.mark.parametrize(("killed_at", "counted"), [(0, 9), (1, 9), (2, 6), (3, 6)])
-def test_resuming_asks_nobody_twice(tmp_path, killed_at, counted):
-    configs, stage, seen = hospitals(tmp_path, 9), stage_counter(), []
+@pytest.mark.parametrize(
+    ("mode", "killed_at", "counted"),
+    [
+        *(("trust-server", *case) for case in [(0, 9), (1, 9), (2, 6), (3, 6)]),
+        *(("roster", 1, 9), ("roster", 4, 6), ("whole-noise", 2, 6)),
+    ],
+)
+def test_resuming_asks_nobody_twice(tmp_path, mode, killed_at, counted):
+    configs, seen = in_mode(mode, tmp_path, 9), []
 
     def kill_in_round_two(node, request, answer):
         reply = answer()
-        seen.append(stage(node, request))
-        if seen.count(killed_at) == 4:
+        seen.append(stage(request))
+        if seen.count(killed_at) == (4 if killed_at else 1):  # the handshake has round 1's keys
             raise KeyboardInterrupt
         return [reply]
 
@@ -256,13 +263,13 @@ def test_a_target_may_change_only_right_after_the_pilot(tmp_path):
 
 
 def test_a_failed_pilot_is_owned_up_to(tmp_path):
-    stage, opened = stage_counter(), []
+    opened = []
 
     def tamper(node, request, answer):
-        opened.extend([node] * (stage(node, request) == 0))
+        opened.extend([node] * (stage(request) == 1))
         return [] if len(opened) == 1 else [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path, 3), tamper=tamper)
+    grid = DeployedGrid(hospitals(tmp_path, 3, trust_server=True), tamper=tamper)
     assert "caps were guessed" in str(FedFreq(CODES, nodes=3, timeout=0.02).start(grid))
 
 
@@ -302,7 +309,7 @@ def test_a_node_on_other_parameters_is_left_out(tmp_path):
             request.content = wrap(parts | {"config": json.dumps(terms).encode()})
         return [answer()]
 
-    grid = DeployedGrid(hospitals(tmp_path), tamper=tamper)
+    grid = DeployedGrid(hospitals(tmp_path, trust_server=True), tamper=tamper)
     assert FedFreq(CODES, nodes=4, max_items=2).start(grid).info["nodes_counted"] == 3
 
 
@@ -340,7 +347,7 @@ def test_a_node_pays_epsilon_for_a_pilot_and_the_rest_together(tmp_path, options
 
 
 def test_the_domain_is_sent_once(tmp_path):
-    grid = DeployedGrid(hospitals(tmp_path))
+    grid = DeployedGrid(hospitals(tmp_path, allow_local=True))
     FedFreq(CODES, nodes=4, protocol="privkvm").start(grid)
     assert sum("domain" in unwrap(request) for request, _ in grid.log) == 4
 
@@ -364,7 +371,13 @@ def test_memory_does_not_grow_with_nodes_times_cells():
 
 @pytest.mark.parametrize(
     "options",
-    [SMALL, SMALL | {"aggregation": "plain"}, {"protocol": "privkv", "aggregation": "plain"}],
+    [
+        SMALL,
+        SMALL | {"aggregation": "plain"},
+        SMALL | {"trust_mode": "roster", "max_dropout": 0.3},
+        {"protocol": "privkv", "aggregation": "plain"},
+        {"trust_mode": "whole-noise"},
+    ],
 )
 def test_the_shortcut_reports_the_bytes_and_cohorts_of_a_real_run(options):
     options = options | {"users": 600, "nodes": 60, "rounds": 2, "seed": 1}

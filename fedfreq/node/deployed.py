@@ -40,7 +40,9 @@ class DeployedSite(Site):
     def offer(self, opening: Opening) -> Offer:
         roster = self._roster()
         digest = hashlib.sha256(b"".join(sorted(roster))).hexdigest()[:32] if roster else ""
-        return replace(self.policy.offer(opening, len(roster)), roster=digest)
+        offer, who = self.policy.offer(opening, len(roster)), self._pseudonym(opening.query)
+        paid = [entry.round for entry in self.ledger.entries() if entry.pseudonym == who]
+        return replace(offer, roster=digest, unpaid_from=max(paid, default=-1) + 1)
 
     def signer(self) -> Signer:
         if not self.policy.roster:

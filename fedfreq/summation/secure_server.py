@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import combinations, islice
+from typing import ClassVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
@@ -19,7 +20,7 @@ from fedfreq.summation.wire import COMMITMENT_BYTES, SEALED_BYTES
 class SecureSum(Sum):
     """Learns the sum of the included nodes' vectors and nothing else about them."""
 
-    stages = wire.STAGES
+    stages: ClassVar[tuple[str, ...]] = wire.STAGES
     input_stage = wire.INPUT
     most_dropouts = staticmethod(most_masked_dropouts)
 

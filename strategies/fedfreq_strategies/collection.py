@@ -26,6 +26,8 @@ from .summing import Summing
 Progress = Callable[[str, float], None]
 """Told what is under way, and the share of the query that is done."""
 
+_STOPPED = "the server stopped during it"
+
 log = logging.getLogger("flwr")
 
 
@@ -49,10 +51,11 @@ class Collection:
 
     def exchanges(self, grid: Grid) -> Generator[Exchange, None, Query]:
         """Yield each exchange, to be carried out among the nodes of ``grid``."""
-        folder, query = self.folder, None
+        folder, query, stopped = self.folder, None, None
         if folder and (folder / SAVED_QUERY).exists():
             query = saved.resumed(folder, self.options, self.domain, self.about)
-            if query.next_round() is None:
+            stopped = next((past for past in query.rounds[-1:] if past.failure == _STOPPED), None)
+            if not stopped and query.next_round() is None:
                 return query
         options = query.options if query else self.options
         request = HandshakeRequest.opening(
@@ -64,6 +67,8 @@ class Collection:
         handshake = Handshake(grid, QUERY, replace(request, simulation=self.simulation), options)
         yield from handshake.open(self.nodes or options.nodes)
         query = self._agreed(handshake, query)
+        if stopped and handshake.none_paid(query.cohorts[stopped.cohort], stopped.config.index):
+            query.rounds.pop()  # its request reached nobody, so it can run after all
         while (coming := query.next_round()) is not None:
             if folder and not query.rounds:
                 saved.save_query(query, folder)
@@ -104,9 +109,7 @@ class Collection:
             for exchange in summing.exchanges(coming.config, self.domain.as_bytes, self._prepared):
                 asked |= summing.carries_data
                 if summing.carries_data and self.folder:  # a resumed server must not ask again
-                    saved.save_round(
-                        coming.failed("the server stopped during it", asked), self.folder
-                    )
+                    saved.save_round(coming.failed(_STOPPED, asked), self.folder)
                 if self.progress:
                     stage = summing.sum.stage / len(summing.sum.stages)
                     done = coming.cohort + (PILOT in query.cohorts) + stage

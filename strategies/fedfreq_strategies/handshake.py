@@ -101,6 +101,11 @@ class Handshake:
             self._count()
         return bool(refusals)
 
+    def none_paid(self, pseudonyms: Iterable[int], index: int) -> bool:
+        """Whether each of these nodes says that it has not paid for round ``index``."""
+        said = [r.offer.unpaid_from if (r := self.responses.get(p)) else None for p in pseudonyms]
+        return all(first is not None and first <= index for first in said)
+
     def key(self, pseudonym: int, aggregation: str) -> bytes:
         """A node's reply to the advertise stage of the first round, if it gave one."""
         if (response := self.responses.get(pseudonym)) is None:
