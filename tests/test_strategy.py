@@ -376,7 +376,7 @@ def test_memory_does_not_grow_with_nodes_times_cells():
         SMALL | {"aggregation": "plain"},
         SMALL | {"trust_mode": "roster", "max_dropout": 0.3},
         {"protocol": "privkv", "aggregation": "plain"},
-        {"trust_mode": "whole-noise"},
+        SMALL | {"trust_mode": "whole-noise"},
     ],
 )
 def test_the_shortcut_reports_the_bytes_and_cohorts_of_a_real_run(options):
