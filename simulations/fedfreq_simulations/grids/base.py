@@ -1,42 +1,18 @@
-"""The part of a Grid that both engines share. Flower's private names are used here alone."""
+"""The part of a Grid that both engines share."""
 
 import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from copy import copy, deepcopy
+from copy import deepcopy
 from itertools import count
-from typing import TypeVar
 
-from flwr.app import Array, Message, Metadata, RecordDict, UserConfig
-from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.app import Message, RecordDict, UserConfig
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+
+from fedfreq.flower_internals import Run, copy_message, server_run, set_message_id
 
 FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
 LOG = logging.getLogger("flwr")
-_T = TypeVar("_T")
-
-
-def copy_records(records: _T) -> _T:
-    """A deep copy of a RecordDict or a record. Immutable values are shared, and none is checked."""
-    copied = object.__new__(type(records))
-    copied.__dict__ = fields = records.__dict__.copy()
-    fields["_data"] = values = fields["_data"].copy()
-    for key, value in values.items():
-        if not isinstance(value, (bytes, str, int, float)):
-            values[key] = copy(value) if isinstance(value, (list, Array)) else copy_records(value)
-    return copied
-
-
-def copy_message(message: Message) -> Message:
-    copied, metadata = object.__new__(Message), object.__new__(Metadata)
-    copied.__dict__ = fields = message.__dict__.copy()
-    metadata.__dict__ = fields["_metadata"].__dict__.copy()
-    fields["_metadata"] = metadata
-    if fields["_content"] is not None:
-        fields["_content"] = copy_records(fields["_content"])
-    return copied
 
 
 class SimulatedGrid(Grid):
@@ -49,11 +25,7 @@ class SimulatedGrid(Grid):
     def __init__(
         self, nodes: int, run_config: UserConfig | None = None, *, stream: bool = False
     ) -> None:
-        # Messages cannot be built without an identity. It is process-wide, so keep any there is.
-        for name, value in (("run_id", 1), ("node_id", SUPERLINK_NODE_ID), ("task_id", 1)):
-            if getattr(TaskIdentity, f"_{name}") is None:
-                setattr(TaskIdentity, name, value)
-        self._run = Run.create_empty(TaskIdentity.run_id)
+        self._run = server_run()
         self._run.override_config = dict(run_config or {})
         self._stream = stream
         self._node_ids = range(FIRST_ID, FIRST_ID + nodes)
@@ -90,7 +62,7 @@ class SimulatedGrid(Grid):
         pushed = []
         for message in messages:
             metadata = message.metadata
-            metadata.__dict__["_message_id"] = key = next(self._message_ids)
+            set_message_id(message, key := next(self._message_ids))
             if metadata.reply_to_message_id or metadata.ttl <= 0:
                 raise ValueError(f"Invalid message: {message}")
             if (node := metadata.dst_node_id) in self._node_ids:
@@ -116,7 +88,7 @@ class SimulatedGrid(Grid):
         yield from (self._early.pop(key) for key in asked if key in self._early)
         due = [message for node in asked.values() for message in self._inboxes.pop(node, ())]
         for reply in self._answer(due):
-            reply.metadata.__dict__["_message_id"] = next(self._message_ids)
+            set_message_id(reply, next(self._message_ids))
             if (key := reply.metadata.reply_to_message_id) in self._unpulled:
                 self._early[key] = reply
             else:

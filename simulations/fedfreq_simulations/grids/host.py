@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from flwr.app import Error, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 
+from fedfreq.flower_internals import ErrorCode, copy_message, copy_records
 from fedfreq.node.hosting import HostedContext
 from fedfreq.simulation.model import Shard
-from fedfreq_simulations.grids.base import FIRST_ID, LOG, copy_message, copy_records
+from fedfreq_simulations.grids.base import FIRST_ID, LOG
 
 APP = "fedfreq.client_app:app"
 _EMPTY = RecordDict()
