@@ -40,8 +40,17 @@ def refusal(reason: str) -> Error:
     return Error(_REFUSAL + WIRE_VERSION, reason)
 
 
+LATE, GONE = "late, with no reply", "gone, with its connection lost"
+
+
 def explain(error: Error) -> str:
     """At the server: why a node did not answer."""
+    from fedfreq.flower_internals import ErrorCode  # slow to import, and nodes do without
+
+    if error.code in (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE):
+        return LATE
+    if error.code == ErrorCode.NODE_UNAVAILABLE:
+        return GONE
     if (node := error.code - _REFUSAL) < 1:
         return f"Flower error {error.code}, {error.reason or ''}"
     return (error.reason or "") if node == WIRE_VERSION else _upgrade(WIRE_VERSION, node)

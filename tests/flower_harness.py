@@ -1,4 +1,4 @@
-"""Starts Flower's own programs on loopback, and ends them."""
+"""Starts a federation's programs on loopback, and ends them."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 EXAMPLES = ROOT / "strategies" / "examples"
 PATIENCE = 400  # seconds; it only ends a test that hangs
 
@@ -94,11 +95,12 @@ class Federation:
             "FLWR_HOME": str(folder),
             "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # a node imports anew for each message
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Flower starts many processes
         output = self.folder / f"{len(self.programs)}-{home}.log"
         with output.open("wb") as file:
             process = subprocess.Popen(
@@ -128,10 +130,23 @@ class Federation:
             assert time.monotonic() < deadline, self.link.log
             time.sleep(0.1)
 
-    def start_node(self, name, config, link_port=None):
+    def start_node(self, name, config, link_port=None, *, app=None, stock=False):
+        """Under `fedfreq supernode`, or with ``stock`` under Flower's own."""
+        program = ["flower-supernode"] if stock else ["fedfreq", "supernode"]
+        program += ["--app", app] if app else []
         link = ("--insecure", "--superlink", f"127.0.0.1:{link_port or self.port}")
         own = ("--port", free_port(), "--node-config", pairs(config))
-        self.nodes[name] = self.start(name, "flower-supernode", *link, *own)
+        self.nodes[name] = self.start(name, *program, *link, *own)
+
+    def restart_node(self, name):
+        """Kill the node, and start it again with the same home and arguments."""
+        self.nodes[name].kill()
+        self.nodes[name] = self.start(name, *self.nodes[name].process.args)
+        self.nodes[name].wait_for("SuperNode ID")
+
+    def release(self, name):
+        """Let a node of faulty_node.py that has stalled go on."""
+        (self.folder / name / "released").touch()
 
     def wait_for_nodes(self):
         for node in self.nodes.values():

@@ -32,12 +32,16 @@ def flower(tmp_path):
         yield federation
 
 
-def start_hospitals(flower, data, **policy):
+def start_hospitals(flower, data, fault=None, **policy):
+    """The first hospital has the ``fault``, in the terms of faulty_node.py."""
     for name in NAMES:
         tables = {"data": data / name / "diagnoses.csv", "user": "patient", "item": "code"}
         tables |= {"labs-data": data / name / "results.csv", "labs-user": "patient"}
         tables |= {"labs-item": "test", "labs-value": "result"}
-        flower.start_node(name, tables | policy)
+        if fault and name == NAMES[0]:
+            flower.start_node(name, tables | policy | fault, app="faulty_node:app")
+        else:
+            flower.start_node(name, tables | policy)
     flower.wait_for_nodes()
 
 
@@ -98,12 +102,10 @@ def test_four_hospitals_count_diagnoses_and_refuse_a_run_past_their_budget(flowe
 
 
 def test_a_round_survives_a_node_that_is_killed_in_it(flower, data, tmp_path):
-    start_hospitals(flower, data)
+    # It has sent its key and shared its secrets by then, so the others mask with it.
+    start_hospitals(flower, data, {"on_paying": "die"})
     out = tmp_path / "out"
-    run = flower.submit(domain=data / "codes.txt", nodes=4, max_items=12, timeout=40, out=out)
-    # It has greeted, sent its key and shared its secrets, so the others will mask with it.
-    flower.nodes[NAMES[0]].wait_for("Sent successfully", times=3)
-    flower.nodes[NAMES[0]].kill()
+    run = flower.submit(domain=data / "codes.txt", nodes=4, max_items=12, timeout=20, out=out)
     assert "round 1: 3 nodes counted" in run.finish(), run.log
     assert "at 3 of 4 nodes" in run.log
     assert_good_counts(out, rows(data, "diagnoses.csv", NAMES[1:]), nodes=3)
@@ -111,13 +113,14 @@ def test_a_round_survives_a_node_that_is_killed_in_it(flower, data, tmp_path):
 
 
 def test_a_killed_server_resumes_the_lab_means_and_asks_nobody_twice(flower, data, tmp_path):
-    start_hospitals(flower, data)
+    start_hospitals(flower, data, {"stall_in_round": 2})
     out = tmp_path / "out"
     query = {"table": "labs", "domain": data / "labs.csv", "nodes": 4, "out": out}
     run = flower.submit(**query)
     run.wait_for("the pilot: 4 nodes counted")
     flower.link.kill()
     run.kill()
+    flower.release(NAMES[0])
     assert run_json(out)["status"] == "running"
     before = ledgers(flower)
 
@@ -198,7 +201,7 @@ def test_no_log_exception_or_state_leaves_a_node(flower, tmp_path):
     )
     with recording_relay(flower.port) as (port, sent):
         for number in range(4):
-            flower.start_node(f"node-{number}", {"broken": number == 3}, link_port=port)
+            flower.start_node(f"node-{number}", {"broken": number == 3}, port, stock=True)
         flower.wait_for_nodes()
         log = flower.run(app)
     assert "round 1: 3 nodes counted" in log, log

@@ -1,20 +1,29 @@
 """One exchange of requests and replies, and its passage over any Grid."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedfreq.errors import MalformedError, RoundFailedError
-from fedfreq.messages import explain, unwrap, wrap
+from fedfreq.flower_internals import Announcement, announced_replies, on_superlink
+from fedfreq.messages import GONE, LATE, explain, unwrap, wrap
 from fedfreq.results.text import printable
+
+if TYPE_CHECKING:
+    from fedfreq.flower_internals import HttpGrid
 
 _PUSHED, _PULLED, _PULLED_BYTES = 256, 2048, 32 << 20  # the most in one call
 _SETTLE = 3.0  # seconds without a new node before a fleet of unknown size counts as complete
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between polls
+_MALFORMED = "a malformed reply"
+
+log = logging.getLogger("flwr")
 
 
 @dataclass
@@ -41,42 +50,96 @@ class Exchange:
 
     def take(self, replies: Iterable[Message]) -> None:
         """Pass on each reply as it arrives, unless it is an error or is malformed."""
+        before = self.reasons.copy()
         for reply in replies:
-            self._unanswered -= 1
             if reply.has_error():
-                self.reasons[printable(explain(reply.error), 200)] += 1
+                self._lose(printable(explain(reply.error), 200))
                 continue
             try:
                 self.receive(reply.metadata.src_node_id, unwrap(reply)["body"])
+                self._unanswered -= 1
             except (KeyError, MalformedError):
-                self.reasons["a malformed reply"] += 1
-        if self._unanswered > 0:
-            self.reasons[f"no reply within {self.timeout:g} s"] += self._unanswered
+                self._lose(_MALFORMED)
+        self._lose(LATE, self._unanswered)
+        if any(why.startswith((LATE, GONE)) for why in self.reasons - before):
+            log.warning("fedfreq: not every node answered%s", _tail(self.reasons - before))
 
     def stream(self, grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
         """Send the messages, and yield each one's reply. Only a few replies are held at a time."""
         unsent = list(messages)
         waiting: dict[str, bool] = {}
+        asked = len(unsent)
         while unsent:
-            waiting |= dict.fromkeys(grid.push_messages(unsent[:_PUSHED]), True)
+            waiting |= dict.fromkeys(filter(None, grid.push_messages(unsent[:_PUSHED])), True)
             del unsent[:_PUSHED]
+        self._lose(GONE, asked - len(waiting))  # Flower takes no message for a node that has left
         deadline, pause = time.monotonic() + self.timeout, _FIRST_PAUSE
-        at_once = min(_PULLED, max(2, _PULLED_BYTES // self.reply_bytes))
+        uploading: dict[str, Announcement] = {}
         while True:
-            ids = list(waiting)
-            for first in range(0, len(ids), at_once):
-                for reply in grid.pull_messages(ids[first : first + at_once]):
-                    if waiting.pop(reply.metadata.reply_to_message_id, False):
-                        yield reply
-            if not waiting or time.monotonic() > deadline:
+            last = time.monotonic() > deadline
+            if on_superlink(grid):
+                yield from self._download(grid, waiting, uploading)
+            else:
+                yield from self._pull(grid, waiting)
+            if last or not (waiting or uploading):
                 return
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
+    def _pull(self, grid: Grid, waiting: dict[str, bool]) -> Iterator[Message]:
+        for ids in _batches(waiting, min(_PULLED, max(2, _PULLED_BYTES // self.reply_bytes))):
+            for reply in grid.pull_messages(ids):
+                if waiting.pop(reply.metadata.reply_to_message_id, False):
+                    yield reply
+
+    def _download(
+        self, grid: "HttpGrid", waiting: dict[str, bool], uploading: dict[str, Announcement]
+    ) -> Iterator[Message]:
+        """Yield the replies that are whole.
+
+        On a SuperLink `pull_messages` would wait minutes for a node that died while uploading, and
+        the other replies would expire meanwhile.
+        """
+        connected = set(grid.get_node_ids()) if uploading else set()
+        left = {
+            key for key, sent in uploading.items() if sent.metadata.src_node_id not in connected
+        }
+        for ids in _batches(waiting, _PULLED):
+            for sent in announced_replies(grid, ids):
+                if waiting.pop(key := sent.metadata.reply_to_message_id, False):
+                    uploading[key] = sent
+        for key in list(uploading):
+            sent = uploading.pop(key)
+            try:
+                reply = sent.download()
+            except (EOFError, MalformedError) as error:
+                self._lose(GONE if isinstance(error, EOFError) else _MALFORMED)
+                continue
+            if reply is not None:
+                yield reply
+            elif key in left:
+                self._lose(GONE)
+            else:
+                uploading[key] = sent
+
+    def _lose(self, why: str, nodes: int = 1) -> None:
+        if nodes > 0:
+            self._unanswered -= nodes
+            self.reasons[f"{why} within {self.timeout:g} s" if why == LATE else why] += nodes
+
     def why(self) -> str:
         """The commonest reasons, as a tail for a message."""
-        counts = [f"{n} node{'s' * (n > 1)}: {why}" for why, n in self.reasons.most_common(3)]
-        return f" ({'; '.join(counts)})" if counts else ""
+        return _tail(self.reasons)
+
+
+def _tail(reasons: Counter[str]) -> str:
+    counts = [f"{n} node{'s' * (n > 1)}: {why}" for why, n in reasons.most_common(3)]
+    return f" ({'; '.join(counts)})" if counts else ""
+
+
+def _batches(keys: Iterable[str], size: int) -> list[list[str]]:
+    ids = list(keys)
+    return [ids[first : first + size] for first in range(0, len(ids), size)]
 
 
 def wait_for_nodes(grid: Grid, wanted: int | None, timeout: float) -> list[int]:
