@@ -1,10 +1,15 @@
-"""What the Flower guides quote is what the examples and the node's policy say."""
+"""The Flower guides' commands run, and what they quote is what the code says."""
 
 import json
 import re
+import shutil
+import ssl
+from contextlib import closing
 from dataclasses import asdict
+from http.client import HTTPSConnection
 
-from flower_harness import EXAMPLES, ROOT
+import pytest
+from flower_harness import EXAMPLES, ROOT, Federation, free_port, run_json
 
 from fedfreq.privacy.policy import Policy
 
@@ -22,3 +27,39 @@ def test_the_guide_lists_every_limit_with_its_default():
     page = (ROOT / "docs/deployment.md").read_text()
     rows = re.findall(r"^\| `(\w+-[a-z]+)` \| `([^`]+)` \|", page, re.MULTILINE)
     assert {key.replace("-", "_"): json.loads(value) for key, value in rows} == asdict(Policy())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nginx"), reason="the guide's server needs nginx")
+def test_the_four_hospitals_commands_run_and_keep_strangers_out(tmp_path):
+    page = (ROOT / "docs/deployment.md").read_text().partition("## Four hospitals")[2]
+    script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    folder, inner, outer = tmp_path / "hospitals", free_port(), free_port()
+    own = {"/tmp/hospitals": folder, "8000": inner, "8443": outer}
+    script = re.sub("|".join(own), lambda found: str(own[found[0]]), script)
+
+    def status(port, path):
+        trust = ssl.create_default_context(cafile=folder / "ca.crt")
+        with closing(HTTPSConnection("127.0.0.1", port, context=trust)) as connection:
+            connection.request("POST", path, b"", {"content-type": "application/protobuf"})
+            return connection.getresponse().status
+
+    with Federation(tmp_path) as flower:
+        # The shell outlives a command that fails, so that its jobs are ended with it.
+        shell = f"trap 'echo ENDED $?; wait' EXIT; set -e; cd '{ROOT}'\n{script}"
+        guide = flower.start("shell", "bash", "-c", shell)
+        guide.wait_for("ENDED")
+        assert "ENDED 0" in guide.log, guide.log
+        assert [run_json(folder / out)["nodes_counted"] for out in ("counts", "means")] == [4, 4]
+
+        assert status(inner, "/v1/control/list-runs") == 200
+        for path in ("control/list-runs", "fleet/../control/list-runs", "runtime/pull-messages"):
+            assert status(outer, f"/v1/{path}") == 403
+        assert status(outer, "/v1/fleet/pull-messages") == 401
+        link = ("--superlink", f"127.0.0.1:{outer}", "--root-certificates", folder / "ca.crt")
+        key = tmp_path / "key"
+        flower.start("keys", "ssh-keygen", "-t", "ecdsa", "-b", 384, "-N", "", "-f", key).finish()
+        for flags in ((), ("--auth-supernode-private-key", key)):
+            stranger = flower.start("stranger", "fedfreq", "supernode", *link, *flags)
+            stranger.wait_for("Failed to initialize the connection")
+            assert stranger.process.wait() == 1
