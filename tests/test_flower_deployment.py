@@ -129,7 +129,8 @@ def test_a_killed_server_resumes_the_lab_means_and_asks_nobody_twice(flower, dat
     assert "FINISHED" in log, log
     assert "the pilot:" not in log
     for earlier, entries in zip(before, ledgers(flower), strict=True):
-        assert [entry.part for entry in entries] == ["pilot", "rest"]
+        # The pilot asks every user, for a part of the budget.
+        assert [entry.part for entry in entries] == ["all", "all"]
         assert entries[:1] == earlier
         assert spent(entries).epsilon <= 1
 

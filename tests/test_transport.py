@@ -1,9 +1,11 @@
 """Both sides' loops on a mock SuperLink, and the arguments of `fedfreq supernode`."""
 
+import re
 import sys
 from types import SimpleNamespace
 
 import pytest
+from flower_harness import ROOT
 from flwr.app import Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
@@ -141,3 +143,10 @@ def test_bad_arguments_are_refused_before_connecting(monkeypatch, arguments, mes
     monkeypatch.setattr("fedfreq.flower_internals.uplink", lambda given: pytest.fail("connected"))
     with pytest.raises(InputError, match=message):
         CliRunner().invoke(cli.app, f"supernode --insecure {arguments}", catch_exceptions=False)
+
+
+def test_one_module_imports_flowers_private_names():
+    public = r"(app|clientapp|clientapp\.typing|serverapp|serverapp\.strategy) import"
+    private = re.compile(rf"^\s*(import flwr|from flwr\.(?!{public}))", re.MULTILINE)
+    sources = [*ROOT.glob("fedfreq/**/*.py"), *ROOT.glob("s*/fedfreq_*/**/*.py")]
+    assert [p.name for p in sources if private.search(p.read_text())] == ["flower_internals.py"]
