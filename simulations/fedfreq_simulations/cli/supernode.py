@@ -25,8 +25,7 @@ def supernode(
 ) -> None:
     """Start a SuperNode that runs only the ClientApp installed here, never the server's code.
 
-    It takes the arguments of `flower-supernode`, such as --superlink, --root-certificates,
-    --auth-supernode-private-key and --node-config. See `flower-supernode --help`.
+    It takes the arguments that `flower-supernode --help` lists.
     """
     from fedfreq.flower_internals import node_arguments, uplink
     from fedfreq.node.supernode import WarmNode
