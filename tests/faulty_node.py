@@ -1,7 +1,8 @@
 """fedfreq's ClientApp with a fault, for `fedfreq supernode --app faulty_node:app`.
 
 The node's config says which. ``stall-in-round=N`` holds up the first request of the N-th round
-until `Federation.release`. ``on-paying`` is what happens when the node is asked for its vector.
+until `Federation.release`, and ``lose-stalled`` then drops it. ``on-paying`` is what happens
+when the node is asked for its vector.
 """
 
 import os
@@ -42,6 +43,8 @@ def faults(message, context, call_next):
         print("stalled")
         while not Path("released").exists():
             time.sleep(0.05)
+        if context.node_config.get("lose-stalled"):
+            raise ConnectionError
     with patch.object(Ledger, "charge", pay):
         return call_next(message, context)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from fleets import enrolled
 from flower_harness import ROOT, Federation, recording_relay, run_json
 
 from examples import hospitals
@@ -33,15 +34,16 @@ def flower(tmp_path):
 
 
 def start_hospitals(flower, data, fault=None, **policy):
-    """The first hospital has the ``fault``, in the terms of faulty_node.py."""
+    """The first hospital has the ``fault``, in the terms of faulty_node.py. All have a roster."""
+    for name in NAMES:
+        flower.ledger(name).parent.mkdir(exist_ok=True)
+    policy["roster"] = enrolled([{"ledger": flower.ledger(name)} for name in NAMES])[0]["roster"]
     for name in NAMES:
         tables = {"data": data / name / "diagnoses.csv", "user": "patient", "item": "code"}
         tables |= {"labs-data": data / name / "results.csv", "labs-user": "patient"}
         tables |= {"labs-item": "test", "labs-value": "result"}
-        if fault and name == NAMES[0]:
-            flower.start_node(name, tables | policy | fault, app="faulty_node:app")
-        else:
-            flower.start_node(name, tables | policy)
+        own = fault if fault and name == NAMES[0] else {}
+        flower.start_node(name, tables | policy | own, app="faulty_node:app")
     flower.wait_for_nodes()
 
 
@@ -62,7 +64,7 @@ def assert_good_counts(out, diagnoses, nodes):
     info, table = run_json(out), estimates(out)
     assert (info["status"], info["private"], info["trust"]) == ("finished", True, "distributed")
     assert 0.95 < info["epsilon"] <= 1
-    assert info["nodes_counted"] == nodes
+    assert (info["trust_mode"], info["nodes_counted"]) == ("roster", nodes)
     assert info["users"] == pytest.approx(diagnoses.patient.nunique(), rel=0.01)
     true = diagnoses.groupby("code").patient.nunique().reindex(table.index, fill_value=0)
     top = true.nlargest(20).index
@@ -112,15 +114,28 @@ def test_a_round_survives_a_node_that_is_killed_in_it(flower, data, tmp_path):
     assert [len(entries) for entries in ledgers(flower)] == [0, 1, 1, 1]
 
 
-def test_a_killed_server_resumes_the_lab_means_and_asks_nobody_twice(flower, data, tmp_path):
+def test_a_node_that_is_restarted_after_the_pilot_is_in_the_round(flower, data, tmp_path):
     start_hospitals(flower, data, {"stall_in_round": 2})
+    run = flower.submit(domain=data / "codes.txt", nodes=4, timeout=30, out=tmp_path / "out")
+    flower.nodes[NAMES[0]].wait_for("stalled")
+    flower.restart_node(NAMES[0])
+    assert "round 1: 4 nodes counted" in run.finish(), run.log
+    assert_good_counts(tmp_path / "out", rows(data, "diagnoses.csv"), nodes=4)
+    assert [len(entries) for entries in ledgers(flower)] == [2] * 4
+
+
+def test_a_killed_server_resumes_the_lab_means_and_asks_nobody_twice(flower, data, tmp_path):
+    start_hospitals(flower, data, stall_in_round=2, lose_stalled=True)
     out = tmp_path / "out"
     query = {"table": "labs", "domain": data / "labs.csv", "nodes": 4, "out": out}
     run = flower.submit(**query)
     run.wait_for("the pilot: 4 nodes counted")
+    for node in flower.nodes.values():
+        node.wait_for("stalled")
     flower.link.kill()
     run.kill()
-    flower.release(NAMES[0])
+    for name in NAMES:
+        flower.release(name)
     assert run_json(out)["status"] == "running"
     before = ledgers(flower)
 
@@ -181,8 +196,9 @@ def rows(context):
 
 def show_state(message, context, call_next):
     reply = call_next(message, context)
-    if state := context.state["fedfreq"].get("sum"):
-        print("state:", state.hex())
+    for slot, state in context.state["fedfreq"].items():
+        if '"secure"' in slot:
+            print("state:", state.hex())
     return reply
 
 app = attach(ClientApp(mods=[show_state]), rows)
@@ -202,7 +218,8 @@ def test_no_log_exception_or_state_leaves_a_node(flower, tmp_path):
     )
     with recording_relay(flower.port) as (port, sent):
         for number in range(4):
-            flower.start_node(f"node-{number}", {"broken": number == 3}, port, stock=True)
+            config = {"broken": number == 3, "trust-server": True}
+            flower.start_node(f"node-{number}", config, port, stock=True)
         flower.wait_for_nodes()
         log = flower.run(app)
     assert "round 1: 3 nodes counted" in log, log

@@ -25,7 +25,7 @@ def test_each_quoted_block_comes_from_one_tested_example():
 
 def test_the_guide_lists_every_limit_with_its_default():
     page = (ROOT / "docs/deployment.md").read_text()
-    rows = re.findall(r"^\| `(\w+-[a-z]+)` \| `([^`]+)` \|", page, re.MULTILINE)
+    rows = re.findall(r"^\| `([a-z-]+)` \| `([^`]+)` \|", page, re.MULTILINE)
     assert {key.replace("-", "_"): json.loads(value) for key, value in rows} == asdict(Policy())
 
 
@@ -50,7 +50,8 @@ def test_the_four_hospitals_commands_run_and_keep_strangers_out(tmp_path):
         guide = flower.start("shell", "bash", "-c", shell)
         guide.wait_for("ENDED")
         assert "ENDED 0" in guide.log, guide.log
-        assert [run_json(folder / out)["nodes_counted"] for out in ("counts", "means")] == [4, 4]
+        for info in (run_json(folder / out) for out in ("counts", "means")):
+            assert (info["trust_mode"], info["nodes_counted"]) == ("roster", 4)
 
         assert status(inner, "/v1/control/list-runs") == 200
         for path in ("control/list-runs", "fleet/../control/list-runs", "runtime/pull-messages"):

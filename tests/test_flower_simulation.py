@@ -89,14 +89,14 @@ def frequencies(log, items):
 
 def test_a_decorator_app_counts_its_labels_and_trains(flower):
     log = flower.run(EXAMPLES / "fedavg", supernodes=4)
-    assert "The nodes added the noise under masks" in log, log
+    assert "The server saw only the sum of each round's vectors" in log, log
     assert np.allclose(frequencies(log, range(4)), [0.5, 0.3, 0.15, 0.05], atol=0.015)
     assert float(re.search(r"Accuracy: (\S+)", log)[1]) > 0.9
 
 
 def test_a_client_fn_app_answers_through_the_mod_and_trains(flower):
     log = flower.run(EXAMPLES / "legacy", supernodes=4)
-    assert "The nodes added the noise under masks" in log, log
+    assert "The server saw only the sum of each round's vectors" in log, log
     buyers = 1 - 0.4 * 0.6 * 0.9  # a shopper who bought nothing has no row
     expected = np.array([0.6, 0.4, 0.1]) / buyers
     assert np.allclose(frequencies(log, ["bread", "milk", "tea"]), expected, atol=0.015)

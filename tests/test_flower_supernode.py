@@ -66,7 +66,7 @@ def flower(tmp_path):
 
 def start_fleet(flower, *faults):
     """A node for each dict of faults, named from "0" up. Return the query's run config."""
-    configs = hospitals(flower.folder, len(faults))
+    configs = hospitals(flower.folder, len(faults), trust_server=True)
     for number, (config, fault) in enumerate(zip(configs, faults, strict=True)):
         flower.start_node(str(number), config | fault, app="faulty_node:app")
     flower.wait_for_nodes()
