@@ -197,7 +197,7 @@ def test_a_wrong_code_list_or_range_and_missing_values_are_noticed():
 def test_the_share_past_the_bound_is_exact_or_a_range_that_holds_it(size, bound):
     sketch = Sketch(3000, 1, 3000, bound, dense=True, sizes=True)
     total = sketch.encode(holding(*[range(size)] * 5000), DOMAIN, generator(0))
-    found = counters.Counters([RoundSum(sketch, 0, total)]).pairs_left_out()
+    found = counters.Counters([RoundSum(sketch, 0, total)]).bound_facts()["pairs_left_out"]
     low, high = np.broadcast_to(found, 2)
     assert low - 1e-12 <= max(1 - bound / size, 0) <= high + 1e-12 < low + 0.08
 

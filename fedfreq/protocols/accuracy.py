@@ -67,14 +67,10 @@ class CountDistribution:
         variance = np.maximum(variance, _LEAST_VARIANCE)
         scores = np.sign(_SCORES) * tails.score(ndtr(-np.abs(_SCORES)))
         measured = self.count[:, None] + np.outer(np.sqrt(variance), scores)
-        scales, weights = (nodes[:, None] for nodes in tails.mixture)
-        # Axes: counts, scores, the tails' normal parts, and the counts that the item may have.
-        gap, total = measured[..., None, None] - self.count, scales * variance + self.blur
-        log = np.log(weights * self.items / np.sqrt(total)) - gap**2 / (2 * total)
-        weight = np.exp(np.maximum(log - log.max(axis=(2, 3), keepdims=True), _LOG_FLOOR))
-        pull = (weight * gap * (scales * variance / total)).sum(axis=(2, 3)) / weight.sum(
-            axis=(2, 3)
-        )
+        gap, total = measured[..., None] - self.count, variance + self.blur
+        log = np.log(self.items / np.sqrt(total)) - gap**2 / (2 * total)
+        weight = np.exp(np.maximum(log - log.max(axis=-1, keepdims=True), _LOG_FLOOR))
+        pull = (weight * gap) @ (variance / total) / weight.sum(axis=-1)
         return np.asarray(measured - pull - self.count[:, None])
 
     def all_within(

@@ -55,7 +55,7 @@ class Losses:
     def estimate(self, kept: Floats, sd: Floats | float, top: Floats | None = None) -> Floats:
         """Counts before the bound, from the ``kept`` ones, whose noise is ``sd``.
 
-        The model counts as far as an item has surely lost, or the ``top`` kept counts have together.
+        The model counts as far as an item has surely lost, or the ``top`` counts have together.
         """
         top = np.sort(kept)[-TOP:] if top is None else top
         jointly = float(self._least_lost(top.sum(), len(top))) / len(top)

@@ -11,7 +11,7 @@ from fedfreq.arrays import Bools, Floats
 FALSE_DISCOVERIES = 0.03  # 5% is promised; the rest allows for tails known only roughly
 _NODES = 8  # of the quadrature; they follow a Laplace tail down to a chance of about 1e-7
 _NORMAL, _HEAVIEST = 0.05, 6.0  # the range of excess kurtosis that is told apart
-_SCORES = np.linspace(0, 40, 4001)
+_SCORES = np.linspace(0, 30, 601)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Tails:
 
     def above(self, score: Floats) -> Floats:
         """The chance of an error over so many standard deviations."""
-        upper = np.interp(np.abs(score), _SCORES, self._upper)
+        upper = np.exp(np.interp(np.abs(score), _SCORES, np.log(self._upper)))
         return np.where(score < 0, 1 - upper, upper)
 
     def score(self, chance: Floats | float) -> Floats:

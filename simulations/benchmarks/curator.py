@@ -12,12 +12,13 @@ import time
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import ndtr
 
 from benchmarks.peers import run_peer
 from benchmarks.populations import Group, dataset, zipf
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Ints
 from fedfreq.users import Users
 from fedfreq_simulations import shortcut
 
@@ -88,8 +89,8 @@ def curator(users: Users, top: Ints) -> tuple[float, int, bool]:
     return min(found)
 
 
-def rms(errors: Floats) -> float:
-    return float(np.sqrt(np.mean(errors**2)))
+def rms(errors: ArrayLike) -> float:
+    return float(np.sqrt(np.mean(np.square(errors))))
 
 
 def main() -> None:

@@ -49,9 +49,8 @@ def measure(groups: list[Group], runs: int, values: bool, **options: Any) -> dic
             seen[f"ours {name}"] += (guess.frequency - truth.frequency)[top].tolist()
             seen[f"width {name}"] += (guess.high - guess.low)[top].tolist()
             if truth.mean is not None:
-                inside = (guess.mean_low - 1e-9 <= truth.mean) & (
-                    truth.mean <= guess.mean_high + 1e-9
-                )  # type: ignore[operator]
+                low, high = np.array([guess.mean_low, guess.mean_high])
+                inside = (low - 1e-9 <= truth.mean) & (truth.mean <= high + 1e-9)
                 seen[f"mean {name}"] += inside[top[np.isfinite(truth.mean[top])]].tolist()
         seen["theirs"] += (theirs.estimate.frequency - truth.frequency)[top].tolist()
         seen["unheld"] += held[truth.frequency == 0].tolist()

@@ -87,8 +87,12 @@ class Counters:
             users[main] = mean + real * (users[main] - mean)
         return np.asarray(np.maximum(users, 1))
 
-    def pairs_left_out(self) -> float | list[float]:
-        return self.losses.left_out() if self.losses else 0.0
+    def bound_facts(self) -> dict[str, Any]:
+        if not self.losses:
+            return {"pairs_left_out": 0.0, "loss_share": 0.0}
+        clear = self.losses.loss > _CLEAR * self.losses.loss_sd
+        loss = min(self.losses.loss / self.users, 1.0) if clear else 0.0
+        return {"pairs_left_out": self.losses.left_out(), "loss_share": loss}
 
     def facts(self) -> dict[str, Any]:
         return {f"{flag}_share": self._share(flag) for flag in self._flags}

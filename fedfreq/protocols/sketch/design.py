@@ -108,7 +108,9 @@ class Design:
             and first.protocol.rows
             and workload.holders().max(initial=0) < _RARE * workload.users
         )
-        build = partial(self.sketch, 0, **({"users": _RARE_USERS_SHARE} if rare else {}))
+        build = (
+            partial(self.sketch, 0, users=_RARE_USERS_SHARE) if rare else partial(self.sketch, 0)
+        )
         return Sizer(workload, schedule, build, self.rows, not options.rows)
 
     def _pilot(self) -> CountSketch:

@@ -26,6 +26,7 @@ EXACT = 0.02  # under this variance a whole count is read without error
 
 _STEPS, _SETTLED = 200, 1e-3  # the search for the fixed point, and its relative tolerance
 _VARIANCES = 30  # the grid on which the unexplained variance is tabulated
+_USUAL_KURTOSIS = 0.25  # that of collisions in seven rows
 _ONE_READING = 0.1  # a slot with one cell has no other; this keeps its variance finite
 _UNLIKE = 0.05  # even an item that nearly all hold may be rarer among the pilot's users
 
@@ -93,27 +94,24 @@ class Forecast:
             schedule.rounds * schedule.variance_inflation,
         )
         cumulant = step * copies * fourth_cumulant(sketch.table_variance, sketch.dispersion)
-        tails = Tails(cumulant / sketch.rows**3 / max(variance, EXACT) ** 2)
+        collided = max(variance - step * schedule.noise(sketch), 0)
+        # The sizing's margins allow for the tails of a table with many rows.
+        cumulant = cumulant / sketch.rows**3 + collided**2 * max(
+            sketch.collision_kurtosis - _USUAL_KURTOSIS, 0
+        )
+        tails = Tails(cumulant / max(variance, EXACT) ** 2)
         count = items.count / self._asked
         kept = (count[:, None] + items.errors(variance, tails) / self._asked).clip(0)
         if losses := self._losses(sketch):
             kept = losses.estimate(kept, math.sqrt(variance), items.highest(TOP) / self._asked)
         error = kept - (count + self.workload.lost(self.bound, count))[:, None]
         further = self._further_variance(sketch)
-        # Nothing tells apart two slots that have the same cells and signs.
-        twins = 0.0 if sketch.dense else sketch.slots * (2.0 * sketch.width) ** -sketch.rows
-        chance = items.all_within(error, further, twins)
+        chance = items.all_within(error, further, sketch.twins)
         # Without noise, a count that is within a half is rounded to the truth.
         return lambda limit: chance(max(limit * users, 0 if sketch.table_variance else 0.5))
 
     def largest_error(self, sketch: CountSketch, chance: float = 0.5) -> float:
         return error_bound([self], sketch, chance)
-
-    def worst_loss(self, sketch: CountSketch) -> float:
-        """How far the top item's interval reaches above it, since it may have lost the most."""
-        if not (losses := self._losses(sketch)) or not losses.loss:
-            return 0.0
-        return (losses.most + 2 * math.sqrt(self.schedule.noise(sketch))) / self.workload.users
 
     def _losses(self, sketch: CountSketch) -> Losses | None:
         if not sketch.sizes or self.bound >= sketch.domain_size:

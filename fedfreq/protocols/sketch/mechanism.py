@@ -24,6 +24,7 @@ _SLOT_KEYS = np.array([0, 2**64 - 1, 0x9E3779B97F4A7C15], np.uint64)  # set an i
 # The counters' shares of the budget, under normal and under Laplace noise. The number of users
 # divides every count, so it gets the most, unless a small dense table counts them more sharply.
 _SHARES = {"users": (0.03, 0.06), "flags": (0.005, 0.012), "sizes": (0.015, 0.015)}
+_COLLISION_KURTOSIS = 12  # the least that keeps false discoveries rare with 2 to 7 rows
 _RECOUNTED, _RECOUNTED_SLOTS = 0.02, 1000
 
 
@@ -72,6 +73,16 @@ class CountSketch(Protocol):
     @property
     def slots(self) -> int:
         return self.domain_size * self.slots_per_item
+
+    @property
+    def twins(self) -> float:
+        """How many other slots have all of a slot's cells and signs, on average."""
+        return 0.0 if self.dense else float(self.slots * (2.0 * self.width) ** -self.rows)
+
+    @property
+    def collision_kurtosis(self) -> float:
+        """Of a slot's collision error. With few rows, frequent items can meet it in most."""
+        return 0.0 if self.dense else _COLLISION_KURTOSIS / self.rows**2
 
     @cached_property
     def parts(self) -> dict[str, slice]:

@@ -43,5 +43,5 @@ def median(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Estimate:
         mean = np.divide(up - down, up + down, out=np.zeros(len(domain)), where=up + down > 0).clip(
             -1, 1
         )
-    facts = {"pairs_left_out": asked.pairs_left_out(), **counters.facts()}
+    facts = asked.bound_facts() | counters.facts()
     return Estimate(counters.users, shares, mean=mean, facts=facts, warnings=counters.warnings())

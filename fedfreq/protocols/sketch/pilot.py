@@ -18,7 +18,8 @@ from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
 
 _TAILS, _LEVELS = 3000, 60  # candidate tails, and the rates in each; more are finer, and slower
-_HEAVY, _HEAVY_DENSE = 5.0, 3  # deviations that mark a heavy hitter; collisions have longer tails
+_HEAVY = 5.0  # deviations that mark a heavy hitter
+_FEW_CELLS = 30  # too few others to show how a tail is spread
 _MIN_COUNT = 0.5  # an item that the pilot missed may still occur among the other users
 _NORMAL_MAD = 0.6745  # the median absolute value of a standard normal
 _MIN_TAIL = 0.02  # the share of the pairs left to the tail, even if the head seems to hold all
@@ -75,56 +76,54 @@ def read(pilot: RoundSum[CountSketch]) -> PilotFit:
     uncertainty = math.hypot(counters.users_sd / users, _ROUGH if sketch.sizes else _ROUGH / 5)
     table = sketch.table(pilot.total).astype(float)
     noise = sketch.table_variance * pilot.variance_inflation
+    if sketch.dense:
+        deviation = max(math.sqrt(noise), 1.0)
+    else:
+        typical = float(np.median(np.abs(table))) if sketch.rows else 0.0
+        deviation = max(typical / _NORMAL_MAD, math.sqrt(noise), 1.0)
+    items: Floats
     if not sketch.rows:  # the table is not to be sized, so any items will do
         count, items, weight = (
             np.full(1, pairs / sketch.slots),
             np.full((1, 1), sketch.slots),
             np.ones(1),
         )
-    elif sketch.dense:
-        count, items, weight = _dense(table[0], noise, pairs)
+    elif sketch.dense and np.count_nonzero(table <= _HEAVY * deviation) < _FEW_CELLS:
+        count, items, weight = table[0].clip(_MIN_COUNT), np.ones(table.shape), np.ones(1)
     else:
-        shape = pilot.variance_inflation / max(sketch.dispersion, _SKELLAM)
-        count, items, weight = _hashed(table, noise, shape, pairs, uncertainty, sketch.slots)
+        count, items, weight = _fitted(pilot, deviation, pairs, uncertainty)
     halves = 2 if sketch.values else 1  # an item is taken to split evenly between two slots
     share = np.minimum(halves * count / pairs, 1)
     everyone = users if sketch.share < 1 else users / PILOT_SHARE
     return PilotFit(everyone, share, items / halves, weight, size, part, seen or not sketch.sizes)
 
 
-def _dense(cells: Floats, noise: float, pairs: float) -> tuple[Floats, Floats, Floats]:
-    """Cells are counts. Those within the noise are scaled to the pairs that the others leave."""
-    count = np.maximum(cells, _MIN_COUNT)
-    weak = cells < _HEAVY_DENSE * math.sqrt(noise) + 1
-    if weak.any():
-        count[weak] *= min(max(pairs - count[~weak].sum(), 1) / count[weak].sum(), 1)
-    return count, np.ones((1, len(count))), np.ones(1)
-
-
-def _hashed(
-    table: Floats, noise: float, shape: float, pairs: float, uncertainty: float, slots: int
+def _fitted(
+    pilot: RoundSum[CountSketch], deviation: float, pairs: float, uncertainty: float
 ) -> tuple[Floats, Floats, Floats]:
     """(levels,) counts, (workloads, levels) slots at each, and (workloads,) weights.
 
-    ``noise`` and ``shape`` are the noise's variance and r. ``uncertainty`` is the relative error
-    in ``pairs``.
+    ``deviation`` is that of a typical cell, and ``uncertainty`` the relative error in ``pairs``.
     """
-    rows, width = table.shape
-    cells = np.abs(table.ravel())
-    deviation = max(float(np.median(cells)) / _NORMAL_MAD, math.sqrt(noise), 1.0)
+    sketch = pilot.protocol
+    rows, width, slots = sketch.rows, sketch.width, sketch.slots
+    cells = np.abs(sketch.table(pilot.total).ravel().astype(float))
     rest, head = cells[cells <= _HEAVY * deviation], cells[cells > _HEAVY * deviation]
     # Heavy hitters that collide look like one, so estimate their number by linear counting.
-    heads = -width * math.log1p(-len(head) / len(cells))
+    heads = len(head) if sketch.dense else -width * math.log1p(-len(head) / len(cells))
     each = heads / max(len(head), 1)
     left = max(pairs - each * head.sum(), _MIN_TAIL * pairs)
     rate = np.geomspace(min(left / slots, deviation) / _RATE_MARGIN, _HEAVY * deviation, _LEVELS)
     tails = _tails(rate, left, uncertainty * pairs / left, max(slots - heads, 1))
 
-    # A cell is a compound Poisson number, so its characteristic function has a closed form.
+    # A cell has one slot or a Poisson number, so its characteristic function has a closed form.
     angle = np.minimum(_ANGLES / deviation, math.pi)
     fading, turning = np.outer(rate, 1 - np.cos(angle)), np.outer(rate, np.sin(angle))
-    exponent = tails @ (np.exp(-fading) * np.cos(turning) - 1) / width
-    expected = np.exp(exponent - shape * np.log1p(noise * (1 - np.cos(angle)) / shape))
+    slot = tails @ (np.exp(-fading) * np.cos(turning) - 1)
+    expected = 1 + slot / len(rest) if sketch.dense else np.exp(slot / width)
+    spread = sketch.table_variance * (1 - np.cos(angle))
+    dispersion = max(sketch.dispersion, _SKELLAM)
+    expected *= np.exp(-pilot.variance_inflation / dispersion * np.log1p(dispersion * spread))
     waves = np.cos(np.outer(angle, rest))
     gap = expected - waves.mean(axis=1)
     # Rows repeat the same users, so they count as one.

@@ -17,6 +17,7 @@ from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.graph import Graph, SummedTable, gross, net, signed, unsigned
 from fedfreq.protocols.sketch.pooling import Drift, Measurements, Parts
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
+from fedfreq.protocols.tails import NORMAL, Tails
 
 _DAMPING = 0.7  # the weight of each update; undamped messages oscillate
 _MIN_PASSES, _MAX_PASSES = 7, 60  # a slow start can pass for convergence, which may never come
@@ -32,13 +33,15 @@ _TINY = 1e-12  # guards against division by zero
 # The other slots' errors have heavy tails. Past a squared z-score of _OUTLIER, a residual's loss
 # grows only as _TAIL x its logarithm, and none counts for over _WINSOR in the overdispersion.
 _OUTLIER, _TAIL, _WINSOR = 8.0, 3.0, 25
-_STUCK, _RESTARTS = 11.0, 2  # a squared z-score (1 in 1,000 by chance) that prompts a restart
+_STUCK, _RESTARTS = 4.6e-4, 2  # residuals this unlikely in most of a slot's cells prompt a restart
 
 
-def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) -> Observations:
+def propagate(
+    tables: Sequence[SummedTable], prior: Prior, first: bool = False, tails: Tails = NORMAL
+) -> Observations:
     """Observations of each slot's count over all the tables, or in the ``first`` alone.
 
-    ``prior`` is the first guess at the counts over all the tables.
+    ``prior`` is the first guess at the counts over all the tables. ``tails`` are of a cell's noise.
     """
     graph = Graph(tables)
     if graph.tables == 1 and not graph.collided.any():
@@ -46,7 +49,7 @@ def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) 
         variance = graph.noise[0] / len(graph.table_of_row)
         return Observations(counts, np.full(len(counts), variance), prior).learned(EM_STEPS)
     beliefs = _Beliefs(graph, prior)
-    joint = beliefs.settle()
+    joint = beliefs.settle(float(tails.score(_STUCK)) ** 2)
     if graph.tables == 1:
         return joint
 
@@ -54,7 +57,10 @@ def propagate(tables: Sequence[SummedTable], prior: Prior, first: bool = False) 
     if beliefs.drift.common * graph.tables > _HETEROGENEOUS:
         # Rounds this different may mislead each other more than they help. The joint variance
         # is then too small by about the largest overdispersion.
-        apart = [propagate([table], guess) for table, guess in zip(tables, guesses, strict=True)]
+        apart = [
+            propagate([table], guess, tails=tails)
+            for table, guess in zip(tables, guesses, strict=True)
+        ]
         measured = np.sum([each.measured for each in apart], axis=0)
         variance = np.sum([each.variance for each in apart], axis=0)
         if np.median(variance) < beliefs.overdispersion.max() * np.median(joint.variance):
@@ -92,10 +98,10 @@ class _Beliefs:
         self.variance += _START_MARGIN * typical + prior.mean
         self._update_cells()
 
-    def settle(self) -> Observations:
+    def settle(self, unlikely: float) -> Observations:
         observed = self._converge()
         for _ in range(_RESTARTS):
-            if not self._widen_stuck():
+            if not self._widen_stuck(unlikely):
                 break
             observed = self._converge()
         return observed
@@ -120,7 +126,7 @@ class _Beliefs:
                 break
         return best or observed
 
-    def _widen_stuck(self) -> bool:
+    def _widen_stuck(self, unlikely: float) -> bool:
         """Widen the beliefs that most of their cells in a table put too low; say if there are any.
 
         Other cells can hold such a count down: those of other rounds, or one where counts cancel.
@@ -129,7 +135,7 @@ class _Beliefs:
         for table, rows in enumerate(np.bincount(graph.table_of_row)):
             cells = graph.cells_of(table)
             residual = signed(self.residual[cells])
-            stuck = residual > np.sqrt(_STUCK * unsigned(self.cell_variance[cells]))
+            stuck = residual > np.sqrt(unlikely * unsigned(self.cell_variance[cells]))
             if rows > 1 and stuck.any():
                 low = graph.collect({table: stuck.astype(float)}) > rows / 2
                 square = (graph.collect({table: residual * stuck})[low] / rows) ** 2

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from fedfreq.errors import InputError
 from fedfreq.option import Option
 from fedfreq.protocols.base import (
@@ -24,6 +22,8 @@ from fedfreq.protocols.base import (
 from fedfreq.protocols.bounding import MAX_ITEMS
 from fedfreq.protocols.sketch.mechanism import MAX_ROWS, CountSketch
 from fedfreq.protocols.workload import Workload
+
+_MOST_LOSS = 0.55  # of a target; the rest is for the top items' other errors
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,12 @@ class Sketch(CountSketch):
     @classmethod
     def broken_promise(cls, setting: Setting, estimate: Estimate) -> str | None:
         """A pilot can miss a few users with many items, whom the rounds then show."""
-        target, left_out = setting.options.target_error, estimate.facts.get("pairs_left_out")
-        if not (target and left_out and np.min(left_out) and estimate.high is not None):
-            return None
-        top = estimate.frequency.argmax()
-        if (reach := estimate.high[top] - estimate.frequency[top]) <= target:
+        target, loss = setting.options.target_error, estimate.facts.get("loss_share", 0)
+        if not target or loss <= _MOST_LOSS * target:
             return None
         return (
-            f"--target-error {target:g} was missed: users with many items, whom the pilot did not "
-            f"see, may hide up to {reach:.2g} of a frequency. A larger --max-items would keep more."
+            f"--target-error {target:g} is not assured: users with many items, whom the pilot did "
+            f"not see, may hide {loss:.2g} of a frequency. A larger --max-items would keep more."
         )
 
     @classmethod

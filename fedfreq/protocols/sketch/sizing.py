@@ -8,7 +8,7 @@ import numpy as np
 
 from fedfreq.domain import MAX_ITEMS
 from fedfreq.protocols.base import MAX_CELLS
-from fedfreq.protocols.bounding import best_bound
+from fedfreq.protocols.bounding import best_bound, overflow_weight
 from fedfreq.protocols.sketch.forecast import EXACT, Forecast, Schedule, error_bound
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.workload import Workload
@@ -16,6 +16,8 @@ from fedfreq.protocols.workload import Workload
 SURE = 0.96  # a target is promised for 9 runs of 10; the rest is left for a wrong model
 _USUALLY = 0.9  # rows are compared on the error that so many runs keep
 _ANY_WIDTH = 3 * MAX_ITEMS
+_PLANNED_LOSS = 0.4  # the part of a target that the loss may be, since one item can bear all of it
+_UNSEEN_LOSS = 4.5  # deviations
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
 _SHORTFALL = 1.08  # the decoder's error over the forecast, which takes the prior as known
 _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
@@ -115,23 +117,21 @@ class Sizer:
             return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
 
         reachable = _SHORTFALL * error_bound(forecasts, dense, SURE)
-        reachable = min(
-            max(reachable, Forecast(self.workload, self.schedule, dense).worst_loss(dense)), 1.0
-        )
+        # The loss can be more than the pilot saw, and yet too little for the rounds to show.
+        bounded = dense.sizes and bound < dense.domain_size
+        unseen = _UNSEEN_LOSS * overflow_weight(bound) * math.sqrt(self.schedule.noise(dense))
+        loss = self.workload.loss(bound)
+        loss = max(loss / _PLANNED_LOSS, loss + unseen * bounded)
+        reachable = min(max(reachable, loss / self.workload.users), 1.0)
         if reachable > target:
             return dense, reachable
-        choices = (
-            (self.rows, *_FEWER_ROWS)
-            if self.may_drop_rows and dense.table_variance
-            else (self.rows,)
-        )
-        best = dense
-        for rows in choices:
-            best = (
-                replace(self, rows=rows)._narrowest(bound, enough, best.rows * best.width - 1)
-                or best
-            )
-        return best, reachable
+        # Where noise is what limits the accuracy, the fewest rows may succeed in fewer cells.
+        fewer = [min(_FEWER_ROWS)] if self.may_drop_rows and dense.table_variance else []
+        found = dense
+        for rows in (*fewer, self.rows):
+            cells = found.rows * found.width - 1
+            found = replace(self, rows=rows)._narrowest(bound, enough, cells) or found
+        return found, reachable
 
     def _narrowest(
         self, bound: int, enough: Callable[[CountSketch], bool], cells: int
