@@ -74,7 +74,7 @@ def _query(
         total = _checked_vector(sent, users, setting.domain)
         past.append(RoundSum(sent, ask.cohort, total[:0] if len(past) == failing else total))
     _require(past, kind, "a query has a round")
-    return past
+    return past[setting.pilot_asks_all :]  # such a pilot only steers, and no estimator reads it
 
 
 def _checked_vector(protocol: Protocol, users: Users, domain: Domain) -> Ints:

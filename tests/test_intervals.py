@@ -45,7 +45,7 @@ def test_items_that_the_prior_does_not_expect_keep_their_intervals():
 
 
 @pytest.mark.parametrize(
-    ("case", "target"), zip(curator.CASES.values(), (1.25, 1.5, 1.5, 1.3), strict=True)
+    ("case", "target"), [*zip(curator.CASES.values(), (1.25, 1.5, 1.5, 1.3), strict=True)]
 )
 def test_close_to_a_trusted_curator(case, target):
     data = dataset([case[0]], np.random.default_rng(0))
@@ -73,7 +73,7 @@ def test_the_chosen_bound_is_steady_on_few_users():
 
 def test_a_target_that_heavy_users_rule_out_is_refused_and_the_sums_are_kept(tmp_path):
     for seed in range(3):
-        with pytest.raises(InputError, match="--target-error 0.005") as refusal:
+        with pytest.raises(InputError, match=r"--target-error 0\.005") as refusal:
             run(
                 dataset(HEAVY, np.random.default_rng(seed)),
                 tmp_path / str(seed),

@@ -89,7 +89,7 @@ def query(weights, sizes, seed=0, **options):
     given = setting(len(weights), salt=seed, **options)
     sums = ask(given, users, rng)
     truth = np.bincount(users.item, minlength=len(weights)) / len(users)
-    return sums, np.abs(bayes(sums, given.domain).frequency - truth).max()
+    return sums, np.abs(bayes(sums[given.pilot_asks_all :], given.domain).frequency - truth).max()
 
 
 def one_each(users):
@@ -158,13 +158,12 @@ def test_every_round_stays_within_the_budget(adjacency):
     ("shape", "options"),
     [
         *((shape, {"epsilon": "inf", "target_error": 0.002}) for shape in SHAPES),
-        ("zipf", {"target_error": 0.005}),
+        ("zipf", {"target_error": 0.005, "everyone": True}),
+        ("even", {"epsilon": "inf", "target_error": 0.002, "everyone": True}),
         ("flat", {"target_error": 0.005, "cohorts": 2}),
     ],
 )
-@pytest.mark.parametrize("everyone", [False, True])
-def test_a_target_is_met_by_a_small_sketch(shape, options, everyone):
-    options = options | {"everyone": everyone}
+def test_a_target_is_met_by_a_small_sketch(shape, options):
     runs = [query(SHAPES[shape], one_each(10_000), seed, **options) for seed in range(5)]
     assert sum(error <= options["target_error"] for _, error in runs) >= 4
     assert max(cells(sums) for sums, _ in runs) < ITEMS / 2

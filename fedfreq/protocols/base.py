@@ -106,6 +106,8 @@ class Estimate:
 Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
 """Reads the sums of the rounds that did not fail (at least one). It sees nothing else.
 
+A pilot is among them only if it has users of its own, at nodes like those of the other rounds.
+
 To read one cohort it is given that cohort's sums or, if it has a parameter ``only``, all the sums
 and the cohort.
 """
