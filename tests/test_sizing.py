@@ -203,7 +203,8 @@ def test_nothing_is_promised_when_the_noise_hides_the_sizes():
 def test_the_default_size_is_nearly_as_good_as_a_far_wider_table():
     runs = [query(LONG**-1.3, one_each(10_000), seed, everyone=True) for seed in range(5)]
     wide = [query(LONG**-1.3, one_each(10_000), seed, rows=3, width=13_000)[1] for seed in range(5)]
-    assert np.mean([error for _, error in runs]) < 1.5 * np.mean(wide)
+    # Collisions may add 35% to the noise of seven rows, which is 7 / 3 of the noise of three.
+    assert np.mean([error for _, error in runs]) < math.sqrt(1.35 * 7 / 3) * np.mean(wide)
     assert max(cells(sums) for sums, _ in runs) <= 4000
 
 

@@ -8,11 +8,13 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import gammaln, ndtr
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import TINY, Floats
 from fedfreq.protocols.tails import NORMAL, Tails
 
 _WHOLE = 12  # counts below this are modelled one by one
 _GROWTH, _BLUR = 1.2, 0.11  # larger ones in steps of this ratio, each this wide, as the prior has
+_REACH = 4 * _WHOLE  # a Poisson count with a mean under _WHOLE stays below this
+_NEGLIGIBLE = 1e-3  # of a user, or of an item
 _LEAST_VARIANCE = 1e-3  # keeps an exact measurement's weights finite
 _PRECISION = 1.003  # the search for a limit stops within this ratio
 _LOG_FLOOR = -50  # guards against underflow
@@ -24,7 +26,7 @@ def least_limit(within: Callable[[float], Any], chance: float, users: float) -> 
     """The least error in frequency at which the rising function ``within`` reaches ``chance``."""
     if within(0) >= chance:
         return 0.0
-    low, high = 1e-3 / users, 1.0
+    low, high = _NEGLIGIBLE / users, 1.0
     while high > _PRECISION * low:
         limit = math.sqrt(low * high)
         low, high = (low, limit) if within(limit) >= chance else (limit, high)
@@ -42,15 +44,15 @@ class CountDistribution:
     @classmethod
     def of(cls, expected: Floats, items: Floats, domain_size: int) -> Self:
         """From (levels,) expected counts, about which real ones scatter as Poisson numbers."""
-        whole, small = np.arange(4.0 * _WHOLE), expected < _WHOLE
-        rate = np.maximum(expected[small, None], 1e-12)
+        whole, small = np.arange(float(_REACH)), expected < _WHOLE
+        rate = np.maximum(expected[small, None], TINY)
         poisson = items[small] @ np.exp(whole * np.log(rate) - rate - gammaln(whole + 1))
-        poisson[0] = max(domain_size - poisson[1:].sum() - items[~small].sum(), 1e-3)
+        poisson[0] = max(domain_size - poisson[1:].sum() - items[~small].sum(), _NEGLIGIBLE)
         count, items = np.append(whole, expected[~small]), np.append(poisson, items[~small])
         steps = np.log(np.maximum(count / _WHOLE, 1)) / math.log(_GROWTH)
         level = np.rint(np.minimum(count, _WHOLE) + steps).astype(np.int64)
         merged = np.bincount(level, items).astype(float)
-        used = merged > 1e-4
+        used = merged > _NEGLIGIBLE
         count = np.bincount(level, items * count)[used] / merged[used]
         return cls(count, merged[used], np.where(count < _WHOLE - 0.5, 0, (_BLUR * count) ** 2))
 
@@ -84,11 +86,14 @@ class CountDistribution:
         # Each score stands for those around it, so smooth over the step to the nearer neighbour.
         steps = np.pad(np.abs(np.diff(error)), ((0, 0), (1, 1)), "edge")
         step = np.minimum(steps[:, 1:], steps[:, :-1])
-        error, spread = np.abs(error), np.sqrt(np.reshape(further, (-1, 1)) + step**2 / 6 + 1e-4)
+        error, spread = (
+            np.abs(error),
+            np.sqrt(np.reshape(further, (-1, 1)) + step**2 / 6 + _NEGLIGIBLE**2),
+        )
 
         def chance(limit: float) -> float:
             passes = (ndtr((error - limit) / spread) + ndtr((-error - limit) / spread)) @ CHANCES
             passes += twins * (self.count > 2 * limit)
-            return math.exp(self.items @ np.log1p(-np.minimum(passes, 1 - 1e-9)))
+            return math.exp(self.items @ np.log1p(-np.minimum(passes, 1 - TINY)))
 
         return chance

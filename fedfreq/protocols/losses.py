@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.protocols.bounding import keep_chance, overflow_weight
 from fedfreq.protocols.histogram import Histogram
 
@@ -88,9 +88,9 @@ class Losses:
         ends = []
         for side, end in ((-1, low), (1, high)):
             pull, far = (
-                (1 - side * mean) * n / np.maximum(valued + n, 1e-9) for n in (likely, most)
+                (1 - side * mean) * n / np.maximum(valued + n, TINY) for n in (likely, most)
             )
-            noise = np.abs(end - mean) * (1 - likely / np.maximum(valued + likely, 1e-9))
+            noise = np.abs(end - mean) * (1 - likely / np.maximum(valued + likely, TINY))
             ends.append((mean + side * (pull + np.hypot(noise, far - pull))).clip(-1, 1))
         return np.minimum(ends[0], low), np.maximum(ends[1], high)
 

@@ -5,10 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import TINY, Floats
 from fedfreq.protocols.bounding import TOPS, keep_chance
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import Losses
+
+LEVELS = 10  # for each unit of a logarithm, so that what lies within about 10% is merged
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +31,9 @@ class Workload:
 
     @classmethod
     def of(cls, users: float, share: Floats, items: Floats, size: Floats, part: Floats) -> Self:
-        """Merge the levels that lie within 10% of each other."""
+        """Merge the levels that lie close together."""
         held = (share > 0) & (items > 0)
-        _, level = np.unique(np.rint(10 * np.log(share[held])), return_inverse=True)
+        _, level = np.unique(np.rint(LEVELS * np.log(share[held])), return_inverse=True)
         merged = np.bincount(level, items[held]).astype(float)
         return cls(users, np.bincount(level, (share * items)[held]) / merged, merged, size, part)
 
@@ -63,7 +65,7 @@ class Workload:
     def companions(self, bound: int) -> float:
         """How many other pairs the user of a typical pair keeps."""
         kept = np.minimum(self.size, bound)
-        return float(self.part @ (kept * (kept - 1)) / max(self.part @ kept, 1e-12))
+        return float(self.part @ (kept * (kept - 1)) / max(self.part @ kept, TINY))
 
     def _keeps(self, bound: int | None) -> Floats:
         return keep_chance(self.size, bound) if bound else np.ones(len(self.size))

@@ -16,7 +16,7 @@ COVERED = 200
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """Uncapped (items,) frequencies, and scaled means that are NaN where the item has no value."""
+    """(items,) frequencies before any bound, and scaled means: NaN for an item without values."""
 
     users: int
     frequency: Floats

@@ -1,4 +1,4 @@
-"""Automatic sizes, caps and plans against runs: ``python -m benchmarks.sizing [PART ...]``.
+"""Automatic sizes, bounds and plans against runs: ``python -m benchmarks.sizing [PART ...]``.
 
 The parts are classic, promise, defaults and plan. ``--words FILE`` adds a table of words and
 counts without a header, and ``--ratings FILE`` one with the columns user and key.
@@ -117,7 +117,7 @@ def promise(shapes: dict[str, Source], hospital: Source) -> None:
 
 
 def defaults(sources: dict[str, Source]) -> None:
-    print("| Data | Cap | Cells | Largest error | Best cap given | Its cells | Its error |")
+    print("| Data | Bound | Cells | Largest error | Best bound given | Its cells | Its error |")
     for name, source in sources.items():
         auto = list(runs(source, 9))
         bounds = (1,) if median(auto, "max_items") == 1 else (2, 4, 8, 16, 32, 64)

@@ -135,7 +135,7 @@ def by_rows(args: argparse.Namespace) -> None:
 
 
 def ratings(args: argparse.Namespace) -> None:
-    print("Cap 4, one cell a slot, top-50 MSE against the uncapped truth: bayes / median")
+    print("Bound 4, one cell a slot, top-50 MSE against the unbounded truth: bayes / median")
     for (file, columns), epsilon in product(RATINGS.items(), (1, "inf")):
         size = {"max_items": 4, "width": 100_000, "epsilon": epsilon, "nodes": 250}
         pairs = list(readings(str(args.data / file), 4 * args.runs, **size, **columns))

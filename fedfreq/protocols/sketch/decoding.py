@@ -22,6 +22,8 @@ from fedfreq.protocols.tails import Tails
 Sums = Sequence[RoundSum[CountSketch]]
 
 _ROUGH = 0.2  # the relative error in a number of pairs, where several sizes share a bin
+_EXACT_SIZES = 4  # up to here each size has a bin of its own
+_NO_PAIRS = 0.1  # the prior needs a mean above 0
 _HEADROOM = 1.2  # the prior reaches this far past the number of users
 _HIDDEN = 4.0  # deviations of a counter that the first guess allows for
 
@@ -98,11 +100,11 @@ def first_guess(counters: Counters, slots: int) -> Prior:
     users = max(counters.users, counters.users_sd)
     if pairs := histogram.pairs(sketch.bound):
         unsized = max(users - histogram.users.sum(), 0) * sketch.sizes
-        rough = _ROUGH * pairs * (sketch.bound > 4)
+        rough = _ROUGH * pairs * (sketch.bound > _EXACT_SIZES)
         uncertainty = rough + sketch.bound * (unsized + _HIDDEN * histogram.sd)
         if counters.losses:  # each overflow took the place of a pair
             pairs -= counters.losses.least / overflow_weight(sketch.bound)
     else:
         pairs = uncertainty = users * sketch.bound if histogram.sd else 0.0
     most = _HEADROOM * users + _HIDDEN * counters.users_sd
-    return Prior.over_counts(max(pairs, 0.1) / slots, most, uncertainty / slots)
+    return Prior.over_counts(max(pairs, _NO_PAIRS) / slots, most, uncertainty / slots)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from fedfreq.arrays import TINY
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import MAX_CELLS, PILOT, PILOT_SHARE, Ask, RoundSum, Setting
 from fedfreq.protocols.bounding import MAX_BOUND
@@ -24,13 +25,13 @@ _DENSE_SLOTS = 16_384  # up to here, the least noise is worth one cell an item: 
 _EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exactly
 
 _PILOT_ROWS = 2  # few rows show the spread of the counts best; the later rounds name the items
-_PILOT_CELLS, _MOST_PILOT_CELLS = 2048, 100_000
-_NOISELESS_PILOT_BOUND = 64
+_FEWEST_PILOT_CELLS, _PILOT_CELLS, _MOST_PILOT_CELLS = 256, 2048, 100_000  # 2048 is some 4 kB
+_NOISELESS_PILOT_BOUND = 64  # covers most users, and needs no wider pilot
 _BUDGET_SHARE = 0.08  # of a pilot that asks everyone: the rounds' noise rises by as much
 # A pilot's shares for its counters. With a table, the histogram takes half if it chooses the bound.
 _COUNTERS_ONLY = {"sizes": 0.94, "users": 0.05, "flags": 0.01}
 _CHOOSING, _CHECKING = 0.45, 0.2
-_RARE, _RARE_USERS_SHARE = 0.03, 0.02
+_RARE, _RARE_USERS_SHARE = 0.03, 0.02  # a top frequency, and the share that the users then get
 _TYPICAL, _CAUTIOUS = 0.5, 0.8  # which of the workloads that fit the pilot to size for
 _WORKLOADS = 32  # how many readings of the pilot a target is checked against
 
@@ -134,7 +135,7 @@ class Design:
     def _pilot_cells(self) -> int:
         """The pilot's sum may be one of the rounds, so it must suit the bound and the target."""
         if self.options.width:
-            return int(min(_PILOT_CELLS, max(self.rows * self.options.width, 256)))
+            return int(min(_PILOT_CELLS, max(self.rows * self.options.width, _FEWEST_PILOT_CELLS)))
         fine: int = min(round(2 / (self.options.target_error or 1)), _MOST_PILOT_CELLS)
         return max(_PILOT_CELLS, fine, _PILOT_ROWS * clip_width(self._pilot_bound - 1))
 
@@ -241,7 +242,7 @@ class TwoPhaseDesign(Design):
     ) -> CountSketch:
         workload, shares = sizer.workload, median([first], self.setting.domain).frequency
         pairs = workload.pairs(sketch.bound)
-        shares *= pairs / max(workload.pairs(first.protocol.bound), 1e-9)
+        shares *= pairs / max(workload.pairs(first.protocol.bound), TINY)
         # Where noise hides the head, the fitted power law is flat, and asks for too much.
         worst = published.worst_case_width(error, workload.users) * max(pairs / workload.users, 1)
         width = min(published.two_phase_width(shares, error, len(shares)), math.ceil(worst))

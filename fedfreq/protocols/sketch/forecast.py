@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import TINY, Floats
 from fedfreq.privacy.noise import fourth_cumulant
 from fedfreq.protocols.accuracy import CHANCES, CountDistribution, least_limit
 from fedfreq.protocols.bounding import overflow_weight
@@ -136,7 +136,7 @@ class Forecast:
             if not pilot.dense:
                 cell += schedule.pilot_share * workload.pairs(self.bound) / pilot.width
             reading = self._halves * cell / pilot.rows
-            unseen = unseen * reading / np.maximum(unseen + reading, 1e-9)
+            unseen = unseen * reading / np.maximum(unseen + reading, TINY)
         else:
             users_variance /= self._asked**2
         variance = unseen + frequency**2 * users_variance
@@ -157,7 +157,7 @@ class Forecast:
             # How a count scatters over the rounds is a further unknown in each table.
             scatter = slots.items @ (slots.count * variance / (slots.count + variance))
             left.append(whole / tables + scatter * (1 - 1 / tables))
-        return grid, np.log(np.maximum(left, 1e-12))
+        return grid, np.log(np.maximum(left, TINY))
 
 
 def error_bound(forecasts: Sequence[Forecast], sketch: CountSketch, chance: float) -> float:

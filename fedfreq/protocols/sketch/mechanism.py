@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.privacy.accounting import Moves, best_dispersion, calibrate, epsilon_spent
 from fedfreq.protocols.base import MAX_CELLS, Cost, Protocol
@@ -25,6 +25,7 @@ _SLOT_KEYS = np.array([0, 2**64 - 1, 0x9E3779B97F4A7C15], np.uint64)  # set an i
 # divides every count, so it gets the most, unless a small dense table counts them more sharply.
 _SHARES = {"users": (0.03, 0.06), "flags": (0.005, 0.012), "sizes": (0.015, 0.015)}
 _COLLISION_KURTOSIS = 12  # the least that keeps false discoveries rare with 2 to 7 rows
+_REPEATS = 8  # from a pair for so many slots, counting repeats is faster than hashing them
 _RECOUNTED, _RECOUNTED_SLOTS = 0.02, 1000
 
 
@@ -189,7 +190,7 @@ class CountSketch(Protocol):
             return np.bincount(slots, minlength=size)
         alone = self.bound == 1 or users.sizes.max(initial=0) <= 1
         copies = np.ones(1, np.int64)
-        if alone and len(slots) > self.slots // 8:  # hash each slot once
+        if alone and len(slots) > self.slots // _REPEATS:  # hash each slot once
             counts = np.bincount(slots)
             slots = np.flatnonzero(counts)
             copies = counts[slots]
@@ -255,7 +256,7 @@ class CountSketch(Protocol):
         """
         if math.isinf(epsilon):
             return self
-        epsilon, delta = epsilon * self.share * (1 - 1e-9), delta * self.share - BREACH
+        epsilon, delta = epsilon * self.share * (1 - TINY), delta * self.share - BREACH
         table = self.moves(adjacency)[0] if self.rows else Moves(1.0, 1)
         dispersion = best_dispersion(table.count, epsilon, delta, table.may_stack)
         recounted = self.dense and self.slots <= _RECOUNTED_SLOTS

@@ -36,7 +36,7 @@ _HEAD_MISREAD = 0.05  # the chance that the head took more of the pairs than it 
 _MAX_MASS_ERROR = 0.9  # on the relative error in a tail's pairs, so that some remain
 _TRIMS = 3  # rescaling a trimmed tail overfills the domain again, by less each time
 _SKELLAM = 1e-9  # a dispersion that stands for 0
-_ROUGH = 0.05  # the relative error in the pairs, where the sizes come from a histogram
+_ROUGH, _FINE = 0.05, 0.01  # the relative error in the pairs, with several a user and with one
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def read(pilot: RoundSum[CountSketch]) -> PilotFit:
     size = histogram.typical
     part = histogram.users / max(users, histogram.users.sum()) if seen else np.eye(1, len(size))[0]
     pairs = max(users * float(part @ (size * keep_chance(size, sketch.bound))), 1)
-    uncertainty = math.hypot(counters.users_sd / users, _ROUGH if sketch.sizes else _ROUGH / 5)
+    uncertainty = math.hypot(counters.users_sd / users, _ROUGH if sketch.sizes else _FINE)
     table = sketch.table(pilot.total).astype(float)
     noise = sketch.table_variance * pilot.variance_inflation
     if sketch.dense:

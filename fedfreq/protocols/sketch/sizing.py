@@ -26,6 +26,7 @@ _CLIFF = 1.7
 _CLIP_BIAS = 0.02  # the most that clipping may take from a count
 _COLLISIONS = 0.35  # the variance that collisions may add, over that of the noise in seven rows
 _LARGEST = 4  # the largest error among many items, in deviations
+_UNNOTICED = 0.1  # an error this part of the top count's own sampling deviation
 _DENSE_WORTH = 2, 4  # times the cells of a hashed table, under normal and under Laplace noise
 _WIDTH_STEP = 1.03  # the search for a width stops within this ratio
 _FEWER_ROWS = (5, 3)  # with one or two, items that share all their cells cannot be told apart
@@ -81,7 +82,7 @@ class Sizer:
         if not self._widths(bound, cells):
             return dense
         top = min(self.workload.holders(bound).max(initial=0), self.workload.users / 4)
-        slack = max(top / (10 * _LARGEST) ** 2, 2 * EXACT)
+        slack = max(top / (_LARGEST / _UNNOTICED) ** 2, 2 * EXACT)
 
         def enough(sketch: CountSketch) -> bool:
             settled = (

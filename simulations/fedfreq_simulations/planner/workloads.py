@@ -1,4 +1,4 @@
-"""The crowds that a plan is made for: an assumed distribution, or a sample of the data."""
+"""The workloads that a plan is made for: an assumed distribution, or a sample of the data."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from fedfreq.data.tables import Table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import Options
-from fedfreq.protocols.workload import Workload
+from fedfreq.protocols.workload import LEVELS, Workload
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
 from fedfreq.simulation.evaluation import Truth
@@ -67,8 +67,8 @@ def drawn(workload: Workload, domain: Domain, single_item: bool) -> Dataset:
 
 
 def _binned(size: Ints, part: Floats) -> tuple[Floats, Floats]:
-    """Merge the sizes that lie within 10% of each other."""
-    level = np.rint(10 * np.log(size)).astype(np.int64)
+    """Merge the sizes that lie close together."""
+    level = np.rint(LEVELS * np.log(size)).astype(np.int64)
     merged = np.bincount(level, part).astype(float)
     used = merged > 1e-12
     return np.bincount(level, part * size)[used] / merged[used], merged[used]
