@@ -205,6 +205,21 @@ def test_a_server_that_stops_after_the_pilot_resumes_in_the_same_mode(tmp_path, 
     assert json.loads((out / "run.json").read_text())["status"] == "finished"
 
 
+def test_a_pilot_that_reached_nobody_runs_again_and_may_lose_a_node(tmp_path):
+    def stop(node, request, answer):
+        if stage(request) == wire.INPUT:
+            raise KeyboardInterrupt
+        return [answer()]
+
+    def lose(node, request, answer):
+        return [] if (node, stage(request), len(entries(tmp_path))) == (0, 3, 1) else [answer()]
+
+    configs, out = in_mode("roster", tmp_path), tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        asked(DeployedGrid(configs, tamper=stop), out)
+    assert counted(asked(DeployedGrid(configs, tamper=lose), out, resume=True)) == [4, 4]
+
+
 def test_simulations_and_plans_model_each_mode():
     options = {"users": 20_000, "keys": 50, "nodes": 10, "max_items": 4}
     estimates, errors = {}, {}

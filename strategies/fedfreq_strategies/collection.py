@@ -69,6 +69,9 @@ class Collection:
         query = self._agreed(handshake, query)
         if stopped and handshake.none_paid(query.cohorts[stopped.cohort], stopped.config.index):
             query.rounds.pop()  # its request reached nobody, so it can run after all
+            handshake.request = replace(handshake.request, first_round=None)  # it voids the keys
+        if self.progress is None and not options.local and (mode := query.options.aggregator.mode):
+            log.info("fedfreq: the nodes' trust mode is %s", mode)
         while (coming := query.next_round()) is not None:
             if folder and not query.rounds:
                 saved.save_query(query, folder)

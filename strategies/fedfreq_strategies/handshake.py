@@ -31,6 +31,8 @@ class Handshake:
     lack_domain: set[int] = field(default_factory=set)
     _greeted: set[int] = field(default_factory=set)
     _reasons: Counter[str] = field(default_factory=Counter)
+    _needed: int = field(init=False)
+    _first: Exchange = field(init=False)
 
     def open(self, wanted: int | None) -> Iterator[Exchange]:
         """Greet the nodes, once ``wanted`` have connected."""

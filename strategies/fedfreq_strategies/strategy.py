@@ -114,8 +114,8 @@ class FedFreq(Strategy):
     def summary(self) -> None:
         options = self.options
         log.info(
-            "fedfreq: %s over %s items, epsilon %g, %s aggregation",
-            *(options.protocol, f"{len(self.domain):,}", options.epsilon, options.aggregation),
+            "fedfreq: %s over %s items, epsilon %g",
+            *(options.protocol, f"{len(self.domain):,}", options.epsilon),
         )
 
     def _open(self, grid: Grid, **context: Any) -> None:
