@@ -11,18 +11,13 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT, RoundSum
 from fedfreq.protocols.bounding import TOPS
+from fedfreq.protocols.flags import CLEAR, NOTABLE, WARNINGS
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.sketch.mechanism import CountSketch
 
-_NOTABLE, _CLEAR = 0.05, 3.0  # a flag is a warning from this share, and this many deviations
 _FEW_USERS = 4.0  # deviations of their own count
 _MOST = 2.5  # deviations above the count, for a limit on the number of users
-_WARNINGS = {
-    "outside": "of the rows are outside the domain: check the list.",
-    "clipped": "of the values were clipped: check the range.",
-    "missing": "of the rows have no usable value, and count toward the frequencies only.",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +46,7 @@ class Counters:
             users, sd = np.asarray(counted), self._sd("sizes_variance")
             return Histogram.within(self.sketch.domain_size, TOPS, users, sd)
         outside, sd = self._total("outside"), self._sd("flags_variance")
-        inside = self.users - outside * (outside > _CLEAR * sd)
+        inside = self.users - outside * (outside > CLEAR * sd)
         return Histogram(TOPS[:1], np.array([inside]), math.hypot(sd, self.users_sd))
 
     @cached_property
@@ -86,16 +81,16 @@ class Counters:
         return {f"{flag}_share": self._share(flag) for flag in self._flags}
 
     def warnings(self) -> tuple[str, ...]:
-        least = max(_NOTABLE * self.users, _CLEAR * self._sd("flags_variance"))
+        least = max(NOTABLE * self.users, CLEAR * self._sd("flags_variance"))
         raised = (flag for flag in self._flags if self._total(flag) > least)
-        found = [f"About {self._share(flag):.0%} {_WARNINGS[flag]}" for flag in raised]
+        found = [f"About {self._share(flag):.0%} {WARNINGS[flag]}" for flag in raised]
         if self.users < _FEW_USERS * self.users_sd:
             found.insert(0, "There are too few users to stand out from the noise at this epsilon.")
         return tuple(found)
 
     @property
     def _flags(self) -> list[str]:
-        return list(_WARNINGS)[: self.sketch.slots_per_item]
+        return list(WARNINGS)[: self.sketch.slots_per_item]
 
     @cached_property
     def _users(self) -> list[float]:
