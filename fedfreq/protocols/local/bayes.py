@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import betainc
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
@@ -15,7 +16,9 @@ from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.local import prior
 from fedfreq.protocols.local.likelihood import Likelihood, alike, subset
 from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.tails import detected
 
+_TAIL = 0.025  # the chance of missing at either end of an interval
 _CHUNK = 32  # keys whose grids fit in a processor's cache together
 _TRAINING_SAMPLE = 1500  # about the most groups of keys that the prior is learnt from
 
@@ -41,12 +44,27 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     chunks = taught if len(training) == len(members) else likelihoods(np.arange(len(members)))
     results = np.hstack([_posterior(chunk, learnt, flat) for chunk in chunks])
     # Rounding turns the thin end cells into the values that they stand for.
-    frequency, low, high, mean, *mean_interval = results.round(12)[:, group] + 0.0
-    if reports.sizes and (bound := reports.passes[0][0].drops_beyond):
-        # The correction is only right on average, so the interval's low end goes without it.
-        frequency = reports.sizes.uncapped(frequency, bound)
-        high = np.maximum(reports.sizes.uncapped_at_most(high, bound), frequency)
-    return reports.estimate(frequency, mean, (low, high), mean_interval)
+    frequency, low, high, *mean = results.round(12)[:, group] + 0.0
+
+    # A quantile of a smooth prior never reaches 0 or 1, so exact tests decide on those.
+    first = reports.passes[0][1]
+    unheld = _at_least(first.present, first.trials, first.base)
+    held_by_all = _at_least(first.trials - first.present, first.trials, 1 - first.base - first.gain)
+    low[unheld > _TAIL], high[held_by_all > _TAIL] = 0, 1
+
+    valued = frequency * users
+    if side := reports.side:
+        mean, valued = side.undiluted(mean[0], mean[1], mean[2], low), valued * side.valued()
+    if losses := reports.losses:
+        mean[1:] = losses.mean_interval(mean[0], mean[1], mean[2], valued, high * users)
+        kept = (users * share for share in (frequency, low, high, first.frequency_sd()))
+        frequency, low, high = ((count / users).clip(0, 1) for count in losses.restored(*kept))
+    return reports.estimate(frequency, mean[0], (low, high), mean[1:], detected(unheld))
+
+
+def _at_least(hits: Floats, trials: Floats, chance: float) -> Floats:
+    """(keys,) the binomial chance of so many hits or more."""
+    return np.where(hits, betainc(hits.clip(1), trials - hits + 1, max(chance, 0)), 1)
 
 
 def _sample(members: Ints) -> tuple[Ints, Floats]:
@@ -78,6 +96,6 @@ def _posterior(likelihood: Likelihood, learnt: Floats, flat: Floats) -> Floats:
     for axis, kept in ((likelihood.frequency, "kfm->kf"), (likelihood.mean, "kfm->km")):
         masses = [np.einsum(kept, joint) for joint in joints]
         estimate = axis.mean(masses[0])
-        ends = [estimate, *(axis.quantile(mass, q) for mass in masses for q in (0.025, 0.975))]
+        ends = [estimate, *(axis.quantile(mass, q) for mass in masses for q in (_TAIL, 1 - _TAIL))]
         rows += [estimate, np.min(ends, axis=0), np.max(ends, axis=0)]
     return np.array(rows)

@@ -1,18 +1,21 @@
 """What every local protocol's sum comes down to: three counts a key, and their expectations."""
 
-import math
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
-from fedfreq.domain import MAX_ITEMS
+from fedfreq.arrays import Bools, Floats, Ints
+from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.protocols.base import Proposal, Protocol, RoundSum
+from fedfreq.protocols.histogram import Histogram
+from fedfreq.protocols.local import side
+from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.workload import Workload
+from fedfreq.users import Users
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +44,57 @@ class KeyCounts:
         """(keys,) the unbiased estimate, which may leave [0, 1]; 0 for a key without reports."""
         return ratio(self.present - self.base * self.trials, self.gain * self.trials)
 
+    def frequency_sd(self) -> Floats:
+        """(keys,) the standard error of that estimate, for users drawn from a large population."""
+        shown = (self.present + 0.5) / (self.trials + 1)
+        return np.asarray(np.sqrt(shown * (1 - shown) / (self.trials + 1)) / self.gain)
+
 
 @dataclass(frozen=True)
 class KeyValueProtocol(Protocol):
-    """A local protocol whose sum reads as ``KeyCounts``, which is all that `bayes` needs."""
+    """A local protocol whose sum reads as ``KeyCounts``, which is all that `bayes` needs.
+
+    A vector is the users, the reports about keys and, with a ``side_share``, the answers to the
+    side question. Each user gives one or the other, by a coin that does not look at their data.
+    The side question is randomised response at the epsilon of ``cost``, so that holds either way.
+    """
 
     local: ClassVar[bool] = True
+
+    side_share: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         if not is_whole(self.domain_size, 1, MAX_ITEMS):
             raise ValueError(f"a domain holds 1 to {MAX_ITEMS:,} items")
+        if not 0 <= self.side_share < 1:
+            raise ValueError("the side question's share is at least 0 and under 1")
+
+    @property
+    def length(self) -> int:
+        return 1 + self.cells + side.ANSWERS * bool(self.side_share)
+
+    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+        aside = rng.random(len(users)) < self.side_share
+        vector = np.append(len(users), self.reports(users, ~aside, rng))
+        if not self.side_share:
+            return vector
+        epsilon = self.cost(0, "replace").epsilon
+        return np.append(vector, side.answer(users.take(np.flatnonzero(aside)), epsilon, rng))
+
+    def side_answers(self, total: Ints) -> side.SideAnswers | None:
+        if not (seen := total[1 + self.cells :]).any():
+            return None
+        values = bool(self.counts(total).sign_gain)
+        return side.SideAnswers(seen, self.cost(0, "replace").epsilon, values)
+
+    @property
+    @abstractmethod
+    def cells(self) -> int:
+        """How many cells the reports about keys take."""
+
+    @abstractmethod
+    def reports(self, users: Users, asked: Bools, rng: np.random.Generator) -> Ints:
+        """(cells,) the sum of the reports of those who are ``asked``, which is (users,)."""
 
     @abstractmethod
     def counts(self, total: Ints) -> KeyCounts:
@@ -60,23 +104,33 @@ class KeyValueProtocol(Protocol):
     def too_noisy(self, counts: KeyCounts) -> str | None:
         """Why noise hides these counts, and what would do better; None if there is no noise."""
 
-    @property
-    def drops_beyond(self) -> int | None:
-        """The contribution bound, if some user may hold more items than that."""
+    def losses(self, total: Ints, users: int, histogram: Histogram) -> Losses | None:
+        """What a contribution bound took from all the ``users``; None if it can take nothing."""
         return None
 
-    def proposal(self, workload: Workload, trials: float, shape: str, **options: Any) -> Proposal:
-        """With the error of measuring each key apart, through ``trials`` reports."""
+    def proposal(
+        self,
+        workload: Workload,
+        trials: float,
+        shape: str,
+        losses: Losses | None = None,
+        **options: Any,
+    ) -> Proposal:
+        """With the error of measuring each key apart, where ``trials`` users could report on it."""
         from fedfreq.protocols.accuracy import CountDistribution, least_limit
 
-        users, bound = workload.users, self.drops_beyond or self.domain_size
+        users, bound = workload.users, losses.bound if losses else self.domain_size
         keys = CountDistribution.of(workload.holders(bound), workload.items, self.domain_size)
         frequency = np.minimum(keys.count / users, 1)
         counts = self.counts(np.zeros(self.length, np.int64))
         shown = counts.base + counts.gain * frequency
         variance = users**2 * shown * (1 - shown) / (trials * counts.gain**2)
+        variance /= 1 - self.side_share
         # The error is against these very users, so their own scatter is no part of it.
         error = keys.errors(variance - keys.count * (1 - frequency))
+        if losses:
+            kept = keys.count[:, None]
+            error = losses.estimate(kept + error, np.sqrt(variance)[:, None]) - kept
         within = keys.all_within(error - workload.lost(bound, keys.count)[:, None])
         errors = (least_limit(lambda e: within(e * users), chance, users) for chance in (0.5, 0.9))
         return Proposal(self, options, shape, next(errors), next(errors))
@@ -92,11 +146,6 @@ def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, KeyCounts]]:
         if ended.cohort >= 0 and not ended.failed:
             totals[ended.protocol] += ended.total
     return [(protocol, protocol.counts(total)) for protocol, total in totals.items()]
-
-
-def flip_odds(epsilon: float) -> float:
-    """e^-epsilon, which is 0 only where epsilon is infinite."""
-    return 0.0 if math.isinf(epsilon) else math.exp(-min(epsilon, 700))
 
 
 def is_whole(number: object, low: int, high: int) -> bool:

@@ -78,8 +78,7 @@ class Likelihood:
     ) -> Self:
         first = passes[0]  # the only one that says who holds the key
         sharpness = _sharpness(first, users)
-        shown = (first.present + 0.5) / (first.trials + 1)
-        error = np.sqrt(shown * (1 - shown) / (sharpness * (first.trials + 1))) / first.gain
+        error = first.frequency_sd() / np.sqrt(sharpness)
         frequency = Axis.around(frequency_cells, first.frequency(), error)
         mean = Axis.around(mean_cells, *_rough_mean(passes, error))
         f, m = frequency.middles, mean.middles

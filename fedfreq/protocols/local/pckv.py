@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fedfreq.arrays import Ints
+from fedfreq.arrays import Bools, Ints
 from fedfreq.domain import Domain
 from fedfreq.option import Option
 from fedfreq.protocols.base import (
@@ -21,11 +21,13 @@ from fedfreq.protocols.base import (
     RoundSum,
     Setting,
 )
-from fedfreq.protocols.bounding import MAX_ITEMS, candidates
+from fedfreq.protocols.bounding import MAX_ITEMS, bounded, candidates, overflow_weight
+from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local import sizes
-from fedfreq.protocols.local.bayes import bayes
 from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, is_whole, ratio
 from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.local.side import side_share
+from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
@@ -36,12 +38,14 @@ _LARGEST_EPSILON = 25.0
 
 @dataclass(frozen=True)
 class PCKV(KeyValueProtocol):
-    """A vector is the users, then every key with "+1", then (with ``values``) with "-1".
+    """The reports are every key with "+1", then (with ``values``) every key with "-1".
 
     A user pads their pairs to ``bound`` with dummies and draws one. The ``variant`` "unary" answers
     about every key. "response" names one cell, and a last cell stands for all the dummies.
-    "sizes" is the pilot, which tells only how many pairs the user holds. ``lossless`` records
-    that no user can have more than ``bound``.
+    "sizes" is the pilot, which tells only how many pairs the user holds.
+
+    ``lossless`` records that no user can have more than ``bound``. With ``overflow``, one more key
+    follows the domain's. It is the overflow counter of bounding.py, and its value is always 1.
     """
 
     options: ClassVar = {
@@ -54,13 +58,14 @@ class PCKV(KeyValueProtocol):
     bound: int = 1
     values: bool = True
     lossless: bool = False
+    overflow: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.epsilon > 0 or self.variant not in (*VARIANTS, "sizes"):
             raise ValueError("PCKV needs an epsilon above 0 and a known variant")
         if not is_whole(self.bound, 1, self.domain_size):
-            raise ValueError("the cap is from 1 to the number of keys")
+            raise ValueError("the contribution bound is from 1 to the number of keys")
 
     @classmethod
     def wants_pilot(cls, setting: Setting) -> bool:
@@ -69,29 +74,27 @@ class PCKV(KeyValueProtocol):
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
-        variant = setting.options.variant
         options, keys = setting.options, len(setting.domain)
         cohort = sum(ended.cohort != PILOT for ended in past)
         if cohort >= setting.cohorts:
             return None
         if cohort:
             return Ask(past[-1].protocol, cohort)
-        pilot = cls(keys, options.epsilon, "sizes", values=setting.domain.has_values)
+        plain = cls(keys, options.epsilon, values=setting.domain.has_values)
         if not cls.wants_pilot(setting):
             bound = 1 if setting.single_item else min(options.max_items or 1, keys)
         elif not past:
-            return Ask(pilot, PILOT)
-        elif found := sizes.Sizes.of(past):
-            bound = found.best_bound(
-                lambda bound, users: pilot.padded(bound, variant).variance(users)
+            return Ask(replace(plain, variant="sizes"), PILOT)
+        else:
+            bound = sizes.chosen_bound(
+                past, keys, lambda each, users: plain.padded(each, options.variant).variance(users)
             )
-        else:  # nothing is known, so leave nothing out
-            bound = keys
-        lossless = setting.single_item or bound == keys
-        return Ask(replace(pilot.padded(bound, variant), lossless=lossless), 0)
+        return Ask(plain.padded(bound, options.variant, setting.single_item), 0)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.bayes import bayes
+
         return {"bayes": bayes, "mle": mle}
 
     @classmethod
@@ -101,27 +104,44 @@ class PCKV(KeyValueProtocol):
         options, keys, found = setting.options, len(setting.domain), []
         useful = [bound for bound in candidates(keys) if bound < 2 * workload.size.max(initial=1)]
         names = VARIANTS if options.variant == "auto" else (options.variant,)
+        plain = cls(keys, options.epsilon, values=setting.domain.has_values)
         for bound in [min(options.max_items, keys)] if options.max_items else useful:
-            forms = [cls(keys, options.epsilon, n, bound, setting.domain.has_values) for n in names]
+            forms = [plain.padded(bound, name, setting.single_item) for name in names]
             if best := min(filter(fits, forms), key=lambda form: form.variance(1), default=None):
-                found.append(best.proposal(workload, workload.users, best.variant, **best.facts()))
+                users, losses = workload.users, None
+                if best.overflow:  # a given bound has no pilot, so no bin is known
+                    sd = (
+                        overflow_weight(bound)
+                        * users
+                        * math.sqrt(best.variance(users) / best.signs)
+                    )
+                    losses = workload.losses(bound, keys, sd, bin_sd=users)
+                found.append(best.proposal(workload, users, best.variant, losses, **best.facts()))
         return min(found, key=lambda each: each.max_error, default=None)
 
-    def padded(self, bound: int, variant: str = "auto") -> Self:
-        """This protocol with the given cap and variant; for "auto", the one of lower variance."""
+    def padded(self, bound: int, variant: str = "auto", single_item: bool = False) -> Self:
+        """The round that a query asks with this bound; for "auto", the variant of less variance."""
+        lossless = single_item or bound == self.domain_size
+        aside = side_share(self.epsilon, self.values)
+        form = replace(
+            self, bound=bound, lossless=lossless, overflow=not lossless, side_share=aside
+        )
         names = VARIANTS if variant == "auto" else (variant,)
-        choices = [replace(self, bound=bound, variant=name) for name in names]
-        return min(choices, key=lambda choice: choice.variance(1))
+        return min((replace(form, variant=n) for n in names), key=lambda each: each.variance(1))
 
     @property
     def signs(self) -> int:
         return 2 if self.values else 1
 
     @property
-    def length(self) -> int:
+    def keys(self) -> int:
+        return self.domain_size + self.overflow
+
+    @property
+    def cells(self) -> int:
         if self.variant == "sizes":
-            return 1 + len(sizes.tops(self.domain_size))
-        return 1 + self.signs * self.domain_size + self.one_hot
+            return len(sizes.tops(self.domain_size))
+        return self.signs * self.keys + self.one_hot
 
     @property
     def one_hot(self) -> bool:
@@ -139,31 +159,35 @@ class PCKV(KeyValueProtocol):
         if self.variant == "unary":
             shown = self.signs / (growth + 2 * self.signs)
             return 0.5 / (1 - shown), shown
-        padded_keys = self.domain_size + self.bound
+        padded_keys = self.keys + self.bound
         shown = self.signs / (self.bound * growth + self.signs * padded_keys)
         return padded_keys * shown, shown
 
-    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+    def reports(self, users: Users, asked: Bools, rng: np.random.Generator) -> Ints:
         if self.variant == "sizes":
+            users = users.take(np.flatnonzero(asked))
             return sizes.encode(users, self.domain_size, self.epsilon, rng)
-        size, keys = len(users), self.domain_size
+        size, keys, overflow = int(asked.sum()), self.keys, np.zeros(len(users), bool)
+        if self.overflow:
+            users, overflow = bounded(users, self.bound, rng)
         hidden, shown = self.chances()
         place = rng.integers(np.maximum(users.sizes, self.bound))
-        noisy = rng.random(size) < hidden
-        pairs = (users.start[:-1] + place)[(place < users.sizes) & ~noisy]
+        told = asked & (rng.random(len(users)) >= hidden)
+        pairs = (users.start[:-1] + place)[told & (place < users.sizes)]
         cells = users.item[pairs]
         if self.values:
             value = 0.0 if users.value is None else users.value[pairs]
             cells = cells + keys * (rng.uniform(-1, 1, len(pairs)) >= value)
+        overflows = np.count_nonzero(told & overflow & (place == users.sizes))
+        cells = np.append(cells, np.full(overflows, self.domain_size))
         if self.variant == "response":
-            noise = rng.integers(self.signs * (keys + self.bound), size=np.count_nonzero(noisy))
-            cells = np.concatenate((cells, noise[noise < self.signs * keys]))
-        vector = np.bincount(1 + cells, minlength=self.length)
-        vector[0] = size
+            noise = rng.integers(self.signs * (keys + self.bound), size=size - told.sum())
+            cells = np.append(cells, noise[noise < self.signs * keys])
+        vector = np.bincount(cells, minlength=self.cells)
         if self.variant == "response":
             vector[-1] = size - len(cells)
         else:
-            _add_unary_noise(vector[1:].reshape(self.signs, keys), size, shown, rng)
+            _add_unary_noise(vector.reshape(self.signs, keys), size, shown, rng)
         return vector
 
     def cost(self, delta: float, adjacency: str) -> Cost:
@@ -174,22 +198,27 @@ class PCKV(KeyValueProtocol):
         output lies between h and h + (1 - h) s / b times that of noise: a ratio of e^epsilon.
 
         Response: noise gives every padded (key, sign) the chance b / s. A user draws any one of
-        them with a chance of at most 1 / cap, and so adds at most (1 - h) / cap, which is
+        them with a chance of at most 1 / bound, and so adds at most (1 - h) / bound, which is
         (e^epsilon - 1) b / s. Merging the dummies' cells afterwards can only hide more.
 
-        The pilot is plain randomised response.
+        The overflow is a key like any other, which takes the place of one of the user's own. Both
+        arguments hold for any set of pairs, so they hold whatever ``bounded`` keeps.
+
+        The pilot and the side question are randomised response at epsilon, in place of a key.
         """
         return Cost(float(self.epsilon))
 
     def variance(self, users: float) -> float:
         """The variance of the unbiased estimate of a rare key's frequency."""
         shown = self.chances()[1]
-        return shown * (1 - shown) / (users * self._gains()[0] ** 2)
+        return shown * (1 - shown) / (users * (1 - self.side_share) * self._gains()[0] ** 2)
 
     def counts(self, total: Ints) -> KeyCounts:
         keys = self.domain_size
-        blocks = total[1 : 1 + self.signs * keys].reshape(-1, keys).astype(float)
-        trials = np.full(keys, float(total[0]))
+        blocks = (
+            total[1 : 1 + self.signs * self.keys].reshape(self.signs, -1)[:, :keys].astype(float)
+        )
+        trials = np.full(keys, float(self._asked(total)))
         shown = self.chances()[1]
         return KeyCounts(
             trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains()
@@ -199,12 +228,27 @@ class PCKV(KeyValueProtocol):
         advice = "the noise hides every item; --protocol sketch would do better"
         return advice if math.isfinite(self.epsilon) else None
 
-    @property
-    def drops_beyond(self) -> int | None:
-        return None if self.lossless else self.bound
+    def losses(self, total: Ints, users: int, histogram: Histogram) -> Losses | None:
+        if self.lossless:
+            return None
+        if not self.overflow:
+            return Losses.of_histogram(self.bound, users, histogram)
+        # Only the overflow's "+1" cell is read, which has half of a key's noise.
+        hidden, shown = self.chances()
+        base, asked = shown / self.signs, max(self._asked(total), 1)
+        scale = users * self.bound / (asked * (1 - hidden) * (1 if self.one_hot else 1 - base))
+        seen = int(total[self.keys])
+        # At least the noise's own variance, and that of one report, as a sample may show none.
+        sd = math.sqrt(max(seen * (1 - seen / asked), asked * base * (1 - base)) + 1)
+        overflows = min(scale * (seen - asked * base), users / overflow_weight(self.bound))
+        return Losses.of_overflows(self.bound, users, histogram, overflows, scale * sd)
 
     def facts(self) -> Mapping[str, Any]:
         return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.bound}
+
+    def _asked(self, total: Ints) -> int:
+        """How many users reported on keys."""
+        return int(total[0] - total[1 + self.cells :].sum())
 
     def _gains(self) -> tuple[float, float]:
         """What a holder adds to the chance of their key, and to its expected sign at value 1."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.option import Option
 from fedfreq.protocols.base import (
@@ -21,9 +21,10 @@ from fedfreq.protocols.base import (
     RoundSum,
     Setting,
 )
-from fedfreq.protocols.local.bayes import bayes
-from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, flip_odds, ratio
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, ratio
 from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.local.response import flip_odds
+from fedfreq.protocols.local.side import side_share
 from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
@@ -35,7 +36,7 @@ _MANY_KEYS = 20  # from here PCKV has less noise than PrivKV, at a bound of a fe
 
 @dataclass(frozen=True)
 class PrivKV(KeyValueProtocol):
-    """A vector is the users, then for every key the reports "absent", "+1" and "-1".
+    """The reports are "absent", "+1" and "-1", each in a block with a cell for every key.
 
     Presence is told by randomised response at ``key_epsilon``, and the sign of the rounded value
     at ``value_epsilon``. Where that is 0 no sign is sent, and the last block is left out.
@@ -59,12 +60,17 @@ class PrivKV(KeyValueProtocol):
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
         if len(past) >= setting.cohorts:
             return None
+        if past:
+            return Ask(past[-1].protocol, len(past))
         options, domain = setting.options, setting.domain
         epsilons = split(options.epsilon, options.budget, domain.has_values)
-        return Ask(cls(len(domain), *epsilons, options.budget), len(past))
+        aside = side_share(options.epsilon, domain.has_values)
+        return Ask(cls(len(domain), *epsilons, options.budget, side_share=aside), 0)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.bayes import bayes
+
         return {"bayes": bayes, "mle": mle, "em": em}
 
     @classmethod
@@ -79,8 +85,8 @@ class PrivKV(KeyValueProtocol):
         )
 
     @property
-    def length(self) -> int:
-        return 1 + (3 if self.value_epsilon else 2) * self.domain_size
+    def cells(self) -> int:
+        return (3 if self.value_epsilon else 2) * self.domain_size
 
     @property
     def one_hot(self) -> bool:
@@ -91,8 +97,8 @@ class PrivKV(KeyValueProtocol):
         """(keys,) the value that a user who lacks the key answers with."""
         return np.broadcast_to(0.0, self.domain_size)
 
-    def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
-        # Each lie is drawn as `uniform < chance`, so rounding can only make it likelier.
+    def reports(self, users: Users, asked: Bools, rng: np.random.Generator) -> Ints:
+        # Each flip is drawn as `uniform < chance`, so rounding can only make it likelier.
         size = len(users)
         key = rng.integers(self.domain_size, size=size)
         holders, pairs = _find(users, key)
@@ -105,33 +111,33 @@ class PrivKV(KeyValueProtocol):
             minus = rng.uniform(-1, 1, size) >= value
             minus ^= rng.random(size) < flip_probability(self.value_epsilon)
             block += present & minus
-        vector = np.bincount(1 + block * self.domain_size + key, minlength=self.length)
-        vector[0] = size
-        return vector
+        return np.bincount((block * self.domain_size + key)[asked], minlength=self.cells)
 
     def cost(self, delta: float, adjacency: str) -> Cost:
         """The largest log ratio of two users' chances of one report. This is the privacy argument.
 
         The key is drawn without looking at the data. Given the key, with p and q the chances of
-        truth and lie, "absent" has the chance q1 or p1. A sign has a chance from p1 q2 to p1 p2
-        for a holder, and q1 (1 +- fake (p2 - q2)) / 2 for anyone else. So the largest ratios are
-        between two holders, p2 / q2, and between a holder and the rarer sign of a fake.
+        keeping and flipping, "absent" has the chance q1 or p1. A sign has a chance from p1 q2 to
+        p1 p2 for a holder, and q1 (1 +- dummy (p2 - q2)) / 2 for anyone else. So the largest ratios
+        are between two holders, p2 / q2, and between a holder and the rarer sign of a dummy value.
+
+        A user who answers the side question does so at this same loss, and sends nothing else.
         """
         dummy = float(np.abs(self.dummy_values).max())
-        against_fake = self.key_epsilon + _sign_loss(self.value_epsilon, dummy)
-        return Cost(float(max(self.value_epsilon, against_fake)))
+        against_dummy = self.key_epsilon + _sign_loss(self.value_epsilon, dummy)
+        return Cost(float(max(self.value_epsilon, against_dummy)))
 
     def counts(self, total: Ints) -> KeyCounts:
-        blocks = total[1:].reshape(-1, self.domain_size).astype(float)
-        lie, sign_kept = flip_probability(self.key_epsilon), math.tanh(self.value_epsilon / 2)
+        blocks = total[1 : 1 + self.cells].reshape(-1, self.domain_size).astype(float)
+        flip, sign_kept = flip_probability(self.key_epsilon), math.tanh(self.value_epsilon / 2)
         return KeyCounts(
             trials=blocks.sum(axis=0),
             present=blocks[1:].sum(axis=0),
             plus=blocks[1],
-            dummy=lie * sign_kept * self.dummy_values,
-            base=lie,
-            gain=1 - 2 * lie,
-            sign_gain=(1 - lie) * sign_kept,
+            dummy=flip * sign_kept * self.dummy_values,
+            base=flip,
+            gain=1 - 2 * flip,
+            sign_gain=(1 - flip) * sign_kept,
         )
 
     def too_noisy(self, counts: KeyCounts) -> str | None:
@@ -148,7 +154,7 @@ class PrivKV(KeyValueProtocol):
 def split(
     epsilon: float, budget: str, values: bool, value_share: float = 0.5
 ) -> tuple[float, float]:
-    """The key's and the value's epsilon in a round whose fakes have mean 0.
+    """The key's and the value's epsilon in a round whose dummy values have mean 0.
 
     The paper gives half of ``epsilon`` to the key and ``value_share`` of it to the value, and
     counts the sum of the two. The true loss is less. The tight split doubles the value's part, and
@@ -167,8 +173,10 @@ def frequency_variance(
     users: float, keys: int, epsilon: float, budget: str = "tight", values: bool = True
 ) -> float:
     """The variance of the unbiased estimate of a rare key's frequency."""
-    lie = flip_probability(split(epsilon, budget, values)[0])
-    return keys / users * lie * (1 - lie) / (1 - 2 * lie) ** 2
+    flip = flip_probability(split(epsilon, budget, values)[0])
+    return (
+        keys / (users * (1 - side_share(epsilon, values))) * flip * (1 - flip) / (1 - 2 * flip) ** 2
+    )
 
 
 def flip_probability(epsilon: float) -> float:
@@ -177,7 +185,7 @@ def flip_probability(epsilon: float) -> float:
 
 
 def _sign_loss(value_epsilon: float, dummy: float) -> float:
-    """The log of a holder's best chance of a sign, p2, over a fake's worst."""
+    """The log of a holder's best chance of a sign, p2, over a dummy value's worst."""
     if dummy == 1:
         return value_epsilon
     if value_epsilon < 1:  # the same, without the cancellation
@@ -199,7 +207,7 @@ def _find(users: Users, key: Ints) -> tuple[Ints, Ints]:
 
 
 def present_mean(protocol: PrivKV, counts: KeyCounts) -> Floats:
-    """(keys,) the mean value of the reports that show the key, fakes among them."""
+    """(keys,) the mean value of the reports that show the key, dummy values among them."""
     sign_kept = math.tanh(protocol.value_epsilon / 2)
     return ratio(
         counts.plus - counts.minus, sign_kept * counts.present, protocol.dummy_values

@@ -1,7 +1,7 @@
-"""PrivKVM (Ye, Hu, Meng and Zheng, 2019): PrivKV again and again, with fakes nearer the mean."""
+"""PrivKVM (Ye, Hu, Meng and Zheng, 2019): PrivKV again and again, with better dummy values."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -11,10 +11,10 @@ from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.option import Option
 from fedfreq.protocols.base import Ask, Estimate, Estimator, Proposal, Protocol, RoundSum, Setting
-from fedfreq.protocols.local.bayes import bayes
 from fedfreq.protocols.local.counts import pooled, ratio
 from fedfreq.protocols.local.privkv import ROUND_DOWN, PrivKV, present_mean, split
 from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.local.side import side_share
 from fedfreq.protocols.workload import Workload
 
 # What a pass costs the adaptive form, as the average change in the means that would repay it.
@@ -27,6 +27,7 @@ class PrivKVM(PrivKV):
 
     The ``variant`` "real" makes every pass, "adaptive" stops once the means settle, and "virtual"
     makes one and leaves the rest to `mle`. Each pass draws fresh coins, so their costs add.
+    Only the first asks the side question.
     """
 
     options: ClassVar = PrivKV.options | {
@@ -47,7 +48,7 @@ class PrivKVM(PrivKV):
             self.dummy_values.shape != (self.domain_size,)
             or not (np.abs(self.dummy_values) <= 1).all()
         ):
-            raise ValueError("each key needs one fake mean from -1 to 1")
+            raise ValueError("each key needs one dummy mean from -1 to 1")
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
@@ -63,7 +64,8 @@ class PrivKVM(PrivKV):
         epsilon = options.epsilon * (ROUND_DOWN if len(shares) > 1 else 1)
         if index == 0:
             epsilons = split(epsilon, options.budget, domain.has_values, shares[0])
-            return Ask(cls(len(domain), *epsilons, options.budget, variant, passes), 0)
+            first = cls(len(domain), *epsilons, options.budget, variant, passes)
+            return Ask(replace(first, side_share=side_share(epsilon, domain.has_values)), 0)
 
         if not (answered := pooled(past)):
             return None
@@ -79,6 +81,8 @@ class PrivKVM(PrivKV):
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.local.bayes import bayes
+
         return {"bayes": bayes, "mle": mle}
 
     @classmethod
@@ -113,7 +117,7 @@ def mle(sums: Sequence[RoundSum[PrivKVM]], domain: Domain) -> Estimate:
     frequency = first.frequency().clip(0, 1)
     mean = present_mean(*reports.passes[-1])
     if protocol.variant == "virtual":
-        # Each pass would repeat the last one's change, shrunk by the fake share of the reports.
+        # Each pass would repeat the last one's change, shrunk by the dummy values' share.
         dummy_share = ratio(first.base * (1 - frequency), first.base + first.gain * frequency)
         mean = (mean * np.polyval(np.ones(protocol.passes), dummy_share)).clip(-1, 1)
     return reports.estimate(frequency, mean)

@@ -7,11 +7,13 @@ from typing import Any, Generic
 
 import numpy as np
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import Bools, Floats
 from fedfreq.errors import RoundFailedError
 from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.local import sizes
 from fedfreq.protocols.local.counts import K, KeyCounts, pooled, ratio
-from fedfreq.protocols.local.sizes import Sizes
+from fedfreq.protocols.local.side import SideAnswers
+from fedfreq.protocols.losses import Losses
 
 # With this much noise in a frequency, its 95% interval is as wide as all of 0 to 1.
 _HOPELESS_SD = 0.25
@@ -19,15 +21,12 @@ _HOPELESS_SD = 0.25
 
 @dataclass(frozen=True, eq=False)
 class Reports(Generic[K]):
-    """``left_out`` is the share of pairs that a cap dropped, or None if it is not known.
-
-    ``sizes`` is what the pilot found, if there was one.
-    """
+    """``users`` include the pilot's, and those who answered the side question."""
 
     passes: list[tuple[K, KeyCounts]]
     users: int
-    left_out: float | None
-    sizes: Sizes | None
+    losses: Losses | None
+    side: SideAnswers | None
 
     @staticmethod
     def of(sums: Sequence[RoundSum[K]]) -> "Reports[K]":
@@ -37,12 +36,14 @@ class Reports(Generic[K]):
         cohorts: dict[int, int] = {}
         for ended in sums:  # PrivKVM asks a cohort several times
             cohorts[ended.cohort] = max(cohorts.get(ended.cohort, 0), int(ended.total[0]))
-        protocol = passes[0][0]
-        sizes = Sizes.of(sums)
-        left_out: float | None = 0.0
-        if bound := protocol.drops_beyond:
-            left_out = sizes.left_out(bound) if sizes else None
-        return Reports(passes, sum(cohorts.values()), left_out, sizes)
+        protocol, users = passes[0][0], sum(cohorts.values())
+        total = np.sum(
+            [ended.total for ended in sums if ended.protocol == protocol and not ended.failed],
+            axis=0,
+        )
+        histogram = sizes.histogram(sums, protocol.domain_size, max(users, 1))
+        losses = protocol.losses(total, max(users, 1), histogram)
+        return Reports(passes, users, losses, protocol.side_answers(total))
 
     def estimate(
         self,
@@ -50,11 +51,13 @@ class Reports(Generic[K]):
         mean: Floats,
         interval: Sequence[Floats | None] = (None, None),
         mean_interval: Sequence[Floats | None] = (None, None),
+        detected: Bools | None = None,
     ) -> Estimate:
         """Wrap (keys,) results. The means are dropped where the reports carry no values."""
         protocol, counts = self.passes[-1]
         means = (mean, *mean_interval) if counts.sign_gain else (None, None, None)
-        facts: dict[str, Any] = {**protocol.facts(), "pairs_left_out": self.left_out}
+        left_out = self.losses.left_out() if self.losses else 0.0
+        facts: dict[str, Any] = {**protocol.facts(), "pairs_left_out": left_out}
         return Estimate(
             users=self.users,
             frequency=frequency,
@@ -63,24 +66,15 @@ class Reports(Generic[K]):
             mean=means[0],
             mean_low=means[1],
             mean_high=means[2],
-            facts=facts,
-            warnings=(*self._noise_warning(), *self._bound_warning()),
+            facts=facts | (self.side.facts() if self.side else {}),
+            warnings=(*self._noise_warning(), *(self.side.warnings() if self.side else ())),
+            detected=detected,
         )
 
     def _noise_warning(self) -> list[str]:
         protocol, counts = self.passes[0]
         advice = None if _says_something(counts) else protocol.too_noisy(counts)
         return [f"These results say almost nothing: {advice}."] if advice else []
-
-    def _bound_warning(self) -> list[str]:
-        """A known share is announced with every protocol's results; an unknown one, here."""
-        if self.left_out is not None:
-            return []
-        return [
-            f"Counting at most {self.passes[0][0].facts()['max_items']} of each user's items "
-            "makes frequencies and their intervals too low if users hold more. "
-            "Without --max-items, a pilot measures that."
-        ]
 
 
 def _says_something(counts: KeyCounts) -> bool:
