@@ -52,10 +52,11 @@ def read(sums, estimator="bayes"):
 
 
 def privkv_sums(frequency, mean, users, rng=None, **options):
-    """PrivKV's sum for any number of users: drawn, or without ``rng`` its expectation."""
+    """The reports about keys of any number of users: drawn, or without ``rng`` their expectation."""
     domain = domain_of(len(frequency))
     protocol = PrivKV.next_round(Setting(told(PrivKV, **options), domain), []).protocol
     states = np.stack((1 + mean, 1 - mean)) * frequency / 2, np.tile(1 - frequency, (2, 1)) / 2
+    protocol = replace(protocol, side_share=0.0)
     plus, minus, absent = em_table(protocol).T @ np.vstack(states)
     chances = np.concatenate((absent, plus, minus)) / len(frequency)
     total = rng.multinomial(users, chances) if rng else np.rint(users * chances)
@@ -219,7 +220,7 @@ def test_pckv_mle_is_the_papers_linear_system():
     assert estimate.mean == pytest.approx((plus - minus) / drew)
 
 
-def test_privkvms_passes_take_the_fakes_out_of_the_mean(users):
+def test_privkvms_passes_take_the_dummy_values_out_of_the_mean(users):
     def error(**options):
         sums = ask(PrivKVM, users, domain_of(4), budget="paper", **options)
         return abs(read(sums, "mle").mean[1] - MEAN[1])
@@ -284,37 +285,43 @@ def test_predicted_variances_are_the_real_ones(cls, keys, predicted):
     assert np.mean(np.square(noise)) == pytest.approx(predicted, rel=0.1)
 
 
-def test_the_pilot_finds_a_cap_that_keeps_the_pairs():
+def test_the_pilot_finds_a_bound_that_keeps_the_pairs():
     frequency = np.full(200, 0.06)
     dozen = builtin.synthetic_users(frequency, frequency, 100_000, generator(10))
     sums = ask(PCKV, dozen, domain_of(200), cohorts=2, epsilon=3)
     assert [s.cohort for s in sums] == [PILOT, 0, 1]
     estimate = read(sums)
     assert estimate.users == 100_000
-    assert estimate.facts["max_items"] in (16, 32)
-    assert estimate.facts["pairs_left_out"] < 0.05
+    bound, (low, high) = estimate.facts["max_items"], estimate.facts["pairs_left_out"]
+    assert bound in (16, 24, 32)
+    assert low <= 1 - np.minimum(dozen.sizes, bound).sum() / dozen.sizes.sum() <= high
+    assert low < 0.05
     assert estimate.frequency.mean() == pytest.approx(0.06, rel=0.1)
     without_pilot = read(ask(PCKV, dozen, domain_of(200), fails={0}))
-    assert without_pilot.facts["max_items"] == 200
+    assert without_pilot.facts["max_items"] == 4
+    assert without_pilot.facts["pairs_left_out"][0] > 0.05
 
 
-def test_a_cap_that_bites_is_measured_and_allowed_for():
+def test_a_bound_that_bites_is_measured_and_allowed_for():
     frequency = np.append(np.full(5, 0.3), np.full(1995, 0.001))
     some = builtin.synthetic_users(frequency, frequency, 30_000, generator(11))
     sums = ask(PCKV, some, domain_of(2000), epsilon=1.5)
     found, published = read(sums), read(sums, "mle")
     lost = 1 - np.minimum(some.sizes, found.facts["max_items"]).sum() / some.sizes.sum()
     assert lost > 0.15
-    assert found.facts["pairs_left_out"] == pytest.approx(lost, abs=0.1)
+    low, high = found.facts["pairs_left_out"]
+    assert 0.15 < low <= lost <= high
     assert covered(0.3, found.low[:5], found.high[:5]) == 1
     assert abs(found.frequency[:5].mean() - 0.3) < abs(published.frequency[:5].mean() - 0.3) / 2
     assert published.facts["pairs_left_out"] == found.facts["pairs_left_out"]
 
 
-def test_a_given_cap_says_that_its_cost_is_unknown(users):
+def test_a_given_bound_is_measured_without_a_pilot(users):
     estimate = read(ask(PCKV, users, domain_of(4), max_items=1))
-    assert estimate.facts["pairs_left_out"] is None
-    assert "too low if users hold more" in estimate.warnings[0]
+    low, high = estimate.facts["pairs_left_out"]
+    assert 0.3 < low <= 1 - np.count_nonzero(users.sizes) / users.sizes.sum() <= high
+    assert covered(FREQUENCY, estimate.low, estimate.high) == 1
+    assert not estimate.warnings
 
 
 @pytest.mark.parametrize("estimator", ["bayes", "mle", "em"])

@@ -1,9 +1,10 @@
-"""Each randomiser against its output law, written out here from the papers' own formulas."""
+"""Each randomiser against its output distribution, written out here from the papers' own formulas."""
 
+import functools
 import itertools
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from fedfreq.users import Users
 
 KEYS = 3
 DOMAIN = Domain.of(range(KEYS), (-1, 1))
-# Every user with extreme values. Any other user's law is a mixture of theirs.
+# Every user with extreme values. Any other user's distribution is a mixture of theirs.
 EVERYONE = [
     {key: value for key, value in enumerate(values) if value is not None}
     for values in itertools.product((None, -1, 1), repeat=KEYS)
@@ -35,7 +36,7 @@ def truth_chance(epsilon):
     return 1 / (1 + math.exp(-epsilon))
 
 
-def privkv_law(protocol, pairs):
+def privkv_distribution(protocol, pairs):
     p1, p2 = truth_chance(protocol.key_epsilon), truth_chance(protocol.value_epsilon)
     distribution = np.zeros((3, KEYS))
     for key in range(KEYS):
@@ -51,16 +52,22 @@ def privkv_law(protocol, pairs):
 
 
 def drawn(protocol, pairs):
-    """The (key, sign, chance) of padding and sampling. Dummies come after the real keys."""
+    """The (key, sign, chance) of padding and sampling. The overflow follows the keys, then dummies."""
+    size, bound = len(pairs), protocol.bound
+    overflow = 0
+    if protocol.overflow and size > bound:
+        overflow = (size - bound) / ((1 + 1 / bound) * size - 1) / bound
+        yield KEYS, 1, overflow
     for key, value in pairs.items():
         for sign in (1, -1):
-            yield key, sign, (1 + sign * value) / 2 / max(len(pairs), protocol.bound)
-    for dummy, sign in itertools.product(range(protocol.bound), (1, -1)):
-        yield KEYS + dummy, sign, max(1 - len(pairs) / protocol.bound, 0) / protocol.bound / 2
+            yield key, sign, (1 - overflow) * (1 + sign * value) / 2 / max(size, bound)
+    for dummy, sign in itertools.product(range(bound), (1, -1)):
+        yield protocol.keys + dummy, sign, max(1 - size / bound, 0) / bound / 2
 
 
-def response_law(protocol, pairs):
-    padded, x = KEYS + protocol.bound, protocol.bound * math.expm1(protocol.epsilon)
+def response_distribution(protocol, pairs):
+    keys = protocol.keys
+    padded, x = keys + protocol.bound, protocol.bound * math.expm1(protocol.epsilon)
     a, p = (x + 2) / (x + 2 * padded), (x + 1) / (x + 2)
     if not protocol.values:
         a = (x + 1) / (x + padded)
@@ -69,11 +76,11 @@ def response_law(protocol, pairs):
         outputs = np.full((2, padded), (1 - a) / (padded - 1) / 2)
         outputs[:, key] = [a * p, a * (1 - p)][::sign]
         distribution += chance * outputs
-    real = distribution[:, :KEYS].ravel() if protocol.values else distribution[:, :KEYS].sum(axis=0)
-    return np.append(real, distribution[:, KEYS:].sum())
+    real = distribution[:, :keys].ravel() if protocol.values else distribution[:, :keys].sum(axis=0)
+    return np.append(real, distribution[:, keys:].sum())
 
 
-def unary_law(protocol, pairs):
+def unary_distribution(protocol, pairs):
     """Over whole reports, each slot being nothing, +1 or (with values) -1."""
     p = truth_chance(protocol.epsilon)
     b = 2 / (math.exp(protocol.epsilon) + 3) if protocol.values else 1 - p
@@ -81,12 +88,21 @@ def unary_law(protocol, pairs):
     for key, sign, chance in drawn(protocol, pairs):
         own = [0.5, *[p / 2, (1 - p) / 2][::sign]] if protocol.values else [0.5, 0.5]
         other = [1 - b, b / 2, b / 2] if protocol.values else [1 - b, b]
-        slots = [own if slot == key else other for slot in range(KEYS)]
-        distribution = distribution + chance * np.einsum("i,j,k->ijk", *slots).ravel()
+        slots = [own if slot == key else other for slot in range(protocol.keys)]
+        distribution = distribution + chance * functools.reduce(np.kron, slots)
     return distribution
 
 
-def sizes_law(protocol, pairs):
+def side_distribution(protocol, rows):
+    """``rows`` has a letter for each of a user's rows: sound, outside or missing its value."""
+    answers = {"s": 3 if "m" in rows else 0, "o": 1, "m": 2}
+    odds = np.ones((len(rows or "s"), 4))
+    for index, row in enumerate(rows or "s"):
+        odds[index, answers[row]] = math.exp(spent(protocol))
+    return odds.mean(axis=0) / odds[0].sum()
+
+
+def sizes_distribution(protocol, pairs):
     odds = np.ones(4)  # for 0, 1, 2 and 3 pairs
     odds[len(pairs)] = math.exp(protocol.epsilon)
     return odds / odds.sum()
@@ -94,8 +110,12 @@ def sizes_law(protocol, pairs):
 
 def distribution(protocol, pairs):
     if isinstance(protocol, PrivKV):
-        return privkv_law(protocol, pairs)
-    distributions = {"response": response_law, "unary": unary_law, "sizes": sizes_law}
+        return privkv_distribution(protocol, pairs)
+    distributions = {
+        "response": response_distribution,
+        "unary": unary_distribution,
+        "sizes": sizes_distribution,
+    }
     return distributions[protocol.variant](protocol, pairs)
 
 
@@ -145,7 +165,7 @@ def test_tight_budgets_spend_exactly_epsilon(cls, options, domain, epsilon):
     assert spent(protocol) == epsilon
     loss = largest_loss(protocol)
     if options.get("variant") == "unary" and not domain.has_values and protocol.bound > 1:
-        assert loss < epsilon  # the worst case takes twice the cap in keys
+        assert loss < epsilon  # the worst case takes twice the bound in keys
     else:
         assert loss == pytest.approx(epsilon, rel=1e-8)
 
@@ -163,7 +183,7 @@ def test_cost_is_the_true_loss_for_any_fields(key_epsilon, value_epsilon, dummy_
     assert spent(protocol) == pytest.approx(largest_loss(protocol), abs=1e-9)
 
 
-def test_fakes_away_from_zero_cost_more():
+def test_dummy_values_away_from_zero_cost_more():
     tight = first_round(PrivKV, epsilon=1)
     skewed = PrivKVM(KEYS, tight.key_epsilon, tight.value_epsilon, dummy_means=(0, -1, 0))
     assert spent(skewed) == pytest.approx(tight.key_epsilon + 1)
@@ -196,14 +216,15 @@ def test_privkvm_keeps_all_its_passes_within_epsilon(variant, budget, passes, ep
         PrivKVM(KEYS, 0.0, 2.0, dummy_means=(0.8, -1.0, 0.3)),
         PCKV(KEYS, 1.0, "sizes"),
         *[
-            PCKV(KEYS, 1.5, "response", bound, values)
+            PCKV(KEYS, 1.5, "response", bound, values, overflow=overflow)
             for bound in (1, 2)
+            for overflow in (True, False)
             for values in (True, False)
         ],
     ],
     ids=repr,
 )
-def test_one_hot_samplers_follow_their_laws(protocol, pairs):
+def test_one_hot_samplers_follow_their_distributions(protocol, pairs):
     total = protocol.encode(copies(pairs, 100_000), DOMAIN, generator(1, repr(protocol)))
     assert protocol.one_hot
     assert (len(total), total[0], total[1:].sum()) == (protocol.length, 100_000, 100_000)
@@ -211,16 +232,62 @@ def test_one_hot_samplers_follow_their_laws(protocol, pairs):
 
 
 @pytest.mark.parametrize("values", [True, False])
-@pytest.mark.parametrize("pairs", SOME[1::2])
-def test_unary_reports_follow_their_joint_law(pairs, values):
-    protocol, rng = PCKV(KEYS, 1.5, "unary", 2, values), generator(2)
-    user, states = copies(pairs, 1), protocol.signs + 1
+@pytest.mark.parametrize(
+    ("pairs", "overflow"), [(SOME[1], False), (SOME[3], False), (SOME[3], True)]
+)
+def test_unary_reports_follow_their_joint_distribution(pairs, overflow, values):
+    protocol, rng = PCKV(KEYS, 1.5, "unary", 2, values, overflow=overflow), generator(2)
+    user, states, keys = copies(pairs, 1), protocol.signs + 1, protocol.keys
     reports = np.array([protocol.encode(user, DOMAIN, rng)[1:] for _ in range(6000)])
-    blocks = reports.reshape(len(reports), -1, KEYS)
+    blocks = reports.reshape(len(reports), -1, keys)
     assert blocks.sum(axis=1).max() == 1
     slots = np.arange(1, states) @ blocks
-    seen = np.bincount(np.ravel_multi_index(slots.T, [states] * KEYS), minlength=states**KEYS)
+    seen = np.bincount(np.ravel_multi_index(slots.T, [states] * keys), minlength=states**keys)
     assert_follows(seen, distribution(protocol, pairs))
+
+
+ASKING_ASIDE = [
+    PrivKV(KEYS, 0.5, 0.5, side_share=0.3),
+    PrivKVM(KEYS, 1.0, 0.3, side_share=0.3),
+    PCKV(KEYS, 1.5, "response", 1, overflow=True, side_share=0.3),
+]
+
+
+def with_rows(rows, count):
+    """The pairs of a user who has these rows, and so many copies of the user."""
+    inside = rows.replace("o", "")
+    pairs = {key: 0.5 * (row == "s") for key, row in enumerate(inside)}
+    missing = np.tile(np.array([row == "m" for row in inside], bool), count)
+    outside = np.full(count, rows.count("o"))
+    return pairs, replace(copies(pairs, count), missing=missing, outside=outside)
+
+
+@pytest.mark.parametrize("protocol", ASKING_ASIDE, ids=repr)
+def test_the_side_question_takes_the_place_of_a_key_at_the_same_loss(protocol):
+    chances = []
+    for rows in ("", "s", "o", "m", "sm", "som", "ssmoo"):
+        pairs, users = with_rows(rows, 50_000)
+        chances.append(
+            np.append(0.7 * distribution(protocol, pairs), 0.3 * side_distribution(protocol, rows))
+        )
+        total = protocol.encode(users, DOMAIN, generator(4, rows))
+        assert total[1:].sum() == 50_000
+        assert_follows(total[1:], chances[-1])
+    loss = np.log(np.max(chances, axis=0) / np.min(chances, axis=0)).max()
+    assert loss == pytest.approx(largest_loss(protocol))
+
+
+def test_a_unary_user_answers_the_side_question_or_about_keys_and_never_both():
+    protocol, rng = PCKV(KEYS, 1.5, "unary", 1, overflow=True, side_share=0.3), generator(5)
+    pairs, user = with_rows("som", 1)
+    reports = np.array([protocol.encode(user, DOMAIN, rng)[1:] for _ in range(3000)])
+    keys, answers = reports[:, :-4], reports[:, -4:]
+    aside = answers.any(axis=1)
+    assert not keys[aside].any()
+    chances = np.append(0.3 * side_distribution(protocol, "som"), 0.7)
+    assert_follows(np.append(answers.sum(axis=0), np.sum(~aside)), chances)
+    overflow = distribution(protocol, pairs).reshape(-1, 3).sum(axis=0)
+    assert_follows(np.bincount(keys[~aside][:, KEYS :: KEYS + 1] @ [1, 2]), overflow)
 
 
 def test_a_unary_sum_is_distributed_as_the_sum_of_its_reports():
@@ -245,6 +312,8 @@ def test_a_unary_sum_is_distributed_as_the_sum_of_its_reports():
         lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0)),
         lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0, 1.5)),
         lambda: PrivKVM(3, 1, 1, dummy_means=(0, 0, math.nan)),
+        lambda: PrivKV(3, 1, 1, side_share=1),
+        lambda: PrivKV(3, 1, 1, side_share=math.nan),
         lambda: PCKV(3, math.nan),
         lambda: PCKV(3, -1),
         lambda: PCKV(3, 1, "other"),

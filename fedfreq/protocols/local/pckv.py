@@ -240,8 +240,8 @@ class PCKV(KeyValueProtocol):
         seen = int(total[self.keys])
         # At least the noise's own variance, and that of one report, as a sample may show none.
         sd = math.sqrt(max(seen * (1 - seen / asked), asked * base * (1 - base)) + 1)
-        overflows = min(scale * (seen - asked * base), users / overflow_weight(self.bound))
-        return Losses.of_overflows(self.bound, users, histogram, overflows, scale * sd)
+        overflows = np.clip(scale * (seen - asked * base), 0, users / overflow_weight(self.bound))
+        return Losses.of_overflows(self.bound, users, histogram, float(overflows), scale * sd)
 
     def facts(self) -> Mapping[str, Any]:
         return {} if self.variant == "sizes" else {"variant": self.variant, "max_items": self.bound}

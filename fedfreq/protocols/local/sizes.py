@@ -15,7 +15,6 @@ from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 _GUESS = 4  # the bound after a failed pilot; what it leaves out is measured all the same
-_LEADING = 100  # the bound is chosen for this many of the most frequent keys
 _UNSEEN = 2  # added to a bin's variance, since a sample can miss a bin that has a few users
 
 
@@ -45,22 +44,22 @@ def histogram(sums: Sequence[RoundSum[Any]], keys: int, users: float) -> Histogr
 def chosen_bound(
     sums: Sequence[RoundSum[Any]], keys: int, variance: Callable[[int, float], float]
 ) -> int:
-    """The bound of least squared error, given a frequency's ``variance(bound, users)``.
+    """The bound of least mean squared error, given a frequency's ``variance(bound, users)``.
 
     Local noise is too large to guard against the worst case, a key that every user holds. So the
-    keys are taken to follow Zipf's law, or to be all alike where they would then lose more.
+    keys are taken to follow Zipf's law, with none rarer than if all were alike.
     """
     if not (pilot := _pilot(sums)):
         return min(_GUESS, keys)
     found = _scaled(pilot, keys, 1, pilot.users * pilot.base).denoised()
     zipf = 1 / np.arange(1, keys + 1)
-    share = np.maximum(zipf[:_LEADING] / zipf.sum(), 1 / keys)
-    model = Workload(1, share, np.ones(len(share)), found.tops.astype(float), found.users)
+    share = np.maximum(zipf / zipf.sum(), 1 / keys)
+    model = Workload.of(1, share, np.ones(keys), found.tops.astype(float), found.users)
     users = pilot.users * (1 - PILOT_SHARE) / PILOT_SHARE
     return best_bound(
         keys,
         lambda bound: variance(bound, users),
-        lambda bound: math.sqrt(np.mean((model.holders() - model.holders(bound)) ** 2)),
+        lambda bound: math.sqrt(model.items @ (model.holders() - model.holders(bound)) ** 2 / keys),
     )
 
 
