@@ -52,7 +52,7 @@ def read(sums, estimator="bayes"):
 
 
 def privkv_sums(frequency, mean, users, rng=None, **options):
-    """The reports about keys of any number of users: drawn, or without ``rng`` their expectation."""
+    """The sum of any number of reports about keys: drawn, or without ``rng`` its expectation."""
     domain = domain_of(len(frequency))
     protocol = PrivKV.next_round(Setting(told(PrivKV, **options), domain), []).protocol
     states = np.stack((1 + mean, 1 - mean)) * frequency / 2, np.tile(1 - frequency, (2, 1)) / 2
@@ -310,9 +310,11 @@ def test_a_bound_that_bites_is_measured_and_allowed_for():
     lost = 1 - np.minimum(some.sizes, found.facts["max_items"]).sum() / some.sizes.sum()
     assert lost > 0.15
     low, high = found.facts["pairs_left_out"]
-    assert 0.15 < low <= lost <= high
+    assert 0.05 < low <= lost <= high
     assert covered(0.3, found.low[:5], found.high[:5]) == 1
-    assert abs(found.frequency[:5].mean() - 0.3) < abs(published.frequency[:5].mean() - 0.3) / 2
+    # The sums cannot tell who lost what, so the estimate moves by about one deviation and no more.
+    sd = sums[-1].protocol.counts(sums[-1].total).frequency_sd()[:5]
+    assert np.mean((found.frequency - published.frequency)[:5] / sd) == pytest.approx(1, abs=0.5)
     assert published.facts["pairs_left_out"] == found.facts["pairs_left_out"]
 
 

@@ -124,8 +124,9 @@ def test_the_missing_values_may_all_be_one_keys(cls):
     item = np.arange(100_000) % 4
     users = Users.one_item_each(item, np.full(len(item), -0.7))
     users = without_values(users, (item == 0) & (np.arange(len(item)) < 60_000))
-    found = read(ask(cls, users, domain_of(4), single_item=True, epsilon=4))
-    assert covered(-0.7, found.mean_low, found.mean_high) == 1
+    runs = [read(ask(cls, users, domain_of(4), seed=seed, epsilon=4)) for seed in range(10)]
+    held = [(found.mean_low <= -0.7) & (found.mean_high >= -0.7) for found in runs]
+    assert np.mean(held, axis=0).min() >= 0.9
 
 
 @pytest.mark.parametrize("cls", PROTOCOLS)

@@ -1,4 +1,4 @@
-"""Each randomiser against its output distribution, written out here from the papers' own formulas."""
+"""Each randomiser against its output distribution, written out from the papers' formulas."""
 
 import functools
 import itertools
@@ -52,7 +52,7 @@ def privkv_distribution(protocol, pairs):
 
 
 def drawn(protocol, pairs):
-    """The (key, sign, chance) of padding and sampling. The overflow follows the keys, then dummies."""
+    """The (key, sign, chance) of padding and sampling. After the keys: overflow, dummies."""
     size, bound = len(pairs), protocol.bound
     overflow = 0
     if protocol.overflow and size > bound:

@@ -221,7 +221,7 @@ def clothing(path: str, runs: int) -> None:
     dataset = load_dataset(path, Options(value_range=(2, 10)), generator(0))
     cases: dict[str, dict[str, Any]] = {
         "pckv": {"protocol": "pckv"},
-        "pckv, 2 items": {"protocol": "pckv", "max_items": 2},
+        "pckv, 1 item": {"protocol": "pckv", "max_items": 1},
         "privkv": {"protocol": "privkv"},
     }
     rows = defaultdict(list)

@@ -15,6 +15,7 @@ from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 _GUESS = 4  # the bound after a failed pilot; what it leaves out is measured all the same
+_LEADING = 100  # keys whose error chooses the bound; rarer ones are seldom clear of the noise
 _UNSEEN = 2  # added to a bin's variance, since a sample can miss a bin that has a few users
 
 
@@ -47,19 +48,20 @@ def chosen_bound(
     """The bound of least mean squared error, given a frequency's ``variance(bound, users)``.
 
     Local noise is too large to guard against the worst case, a key that every user holds. So the
-    keys are taken to follow Zipf's law, with none rarer than if all were alike.
+    keys are taken to follow Zipf's law, with none rarer than if all were alike. Users are taken to
+    be at the top of their bin, since a tail may hide in the noise.
     """
     if not (pilot := _pilot(sums)):
         return min(_GUESS, keys)
     found = _scaled(pilot, keys, 1, pilot.users * pilot.base).denoised()
     zipf = 1 / np.arange(1, keys + 1)
-    share = np.maximum(zipf / zipf.sum(), 1 / keys)
-    model = Workload.of(1, share, np.ones(keys), found.tops.astype(float), found.users)
+    share = np.maximum(zipf[:_LEADING] / zipf.sum(), 1 / keys)
+    model = Workload(1, share, np.ones(len(share)), found.tops.astype(float), found.users)
     users = pilot.users * (1 - PILOT_SHARE) / PILOT_SHARE
     return best_bound(
         keys,
         lambda bound: variance(bound, users),
-        lambda bound: math.sqrt(model.items @ (model.holders() - model.holders(bound)) ** 2 / keys),
+        lambda bound: math.sqrt(np.mean((model.holders() - model.holders(bound)) ** 2)),
     )
 
 
