@@ -312,9 +312,9 @@ def test_a_bound_that_bites_is_measured_and_allowed_for():
     low, high = found.facts["pairs_left_out"]
     assert 0.05 < low <= lost <= high
     assert covered(0.3, found.low[:5], found.high[:5]) == 1
-    # The sums cannot tell who lost what, so the estimate moves by about one deviation and no more.
-    sd = sums[-1].protocol.counts(sums[-1].total).frequency_sd()[:5]
-    assert np.mean((found.frequency - published.frequency)[:5] / sd) == pytest.approx(1, abs=0.5)
+    # The sums cannot tell who lost what, so the estimate goes only part of the way.
+    sd = sums[-1].protocol.counts(sums[-1].total).frequency_sd()[:5].mean()
+    assert published.frequency[:5].mean() + sd < found.frequency[:5].mean() < 0.3
     assert published.facts["pairs_left_out"] == found.facts["pairs_left_out"]
 
 

@@ -11,25 +11,22 @@ import pytest
 from fleets import told
 from test_local_estimators import ask, covered, domain_of, read
 
-from benchmarks.key_value import HARD, Sample, population
+from benchmarks.intervals import measure
+from benchmarks.key_value import Sample, over_100_keys
+from benchmarks.populations import POPULATIONS, Group, dataset, zipf
 from fedfreq.protocols.base import RoundSum, Setting
 from fedfreq.protocols.local.pckv import PCKV
 from fedfreq.protocols.local.privkv import PrivKV
 from fedfreq.protocols.local.privkvm import PrivKVM
 from fedfreq.randomness import generator
-from fedfreq.simulation.datasets import Dataset
 from fedfreq.users import Users
 from fedfreq_strategies.saved import load_query
 
 PROTOCOLS = [PrivKV, PrivKVM, PCKV]
 
 
-def top(frequency):
-    return np.argsort(-frequency)[:20]
-
-
-def sample(keys, shape, seed=0):
-    return Sample(Dataset(domain_of(keys), population(generator(seed), keys, *shape)), seed)
+def sample(*groups):
+    return Sample(dataset(list(groups), generator(0), values=True), 0)
 
 
 def all_hold_the_first(size, value=0.6):
@@ -40,29 +37,22 @@ def without_values(users, missing):
     return replace(users, value=np.where(missing, 0, users.value), missing=missing)
 
 
-@pytest.mark.parametrize("name", list(HARD)[:-1])
+@pytest.mark.parametrize("name", list(POPULATIONS)[:8])
 def test_pckv_holds_the_truth_whoever_is_past_the_bound(name):
-    shares, errors = [], []
-    for keys, epsilon, bounds in (
-        (100, 4, (None, 1, 4)),
-        (100, 1, (None, 2)),
-        (2000, 4, (None, 2)),
-    ):
-        trial = sample(keys, HARD[name])
-        for bound in bounds:
-            sums = ask(PCKV, trial.dataset.users, domain_of(keys), epsilon=epsilon, max_items=bound)
-            found, truly = read(sums), top(trial.frequency)
-            shares.append([trial.coverage(found, keys) for keys in (truly, top(found.frequency))])
-            errors.append([trial.errors(each, truly)[0] for each in (found, read(sums, "mle"))])
-    assert np.mean(shares, axis=0).min() >= 0.9
-    ours, uncorrected = np.sqrt(errors).T
-    assert (ours < 2 * uncorrected).all()
+    wide, narrow = POPULATIONS[name], over_100_keys(POPULATIONS[name])
+    cases = (narrow, 4, None), (narrow, 4, 1), (narrow, 1, 2), (wide, 1, None), (wide, 4, 4)
+    found = [
+        measure(groups, 2, True, protocol="pckv", nodes=3, epsilon=epsilon, max_items=bound)
+        for groups, epsilon, bound in cases
+    ]
+    assert min(min(each["held"], each["mean_held"]) for each in found) >= 0.9
+    assert max(each["error"] for each in found) < 2
 
 
 @pytest.mark.parametrize("bound", [None, 1, 2, 4])
 def test_pckv_is_not_merely_wide_where_the_bound_cuts_nothing(bound):
-    trial, widths, errors = sample(100, (100_000,)), [], []
-    keys = top(trial.frequency)
+    trial, widths, errors = sample(Group(100_000, 1, zipf(100))), [], []
+    keys = np.arange(20)
     for seed in range(5):
         users = trial.dataset.users
         found = read(ask(PCKV, users, domain_of(100), seed=seed, epsilon=4, max_items=bound))
@@ -73,7 +63,7 @@ def test_pckv_is_not_merely_wide_where_the_bound_cuts_nothing(bound):
 
 def test_the_intervals_allow_for_the_pilots_users():
     """Without noise, the users who told of no key are the only source of error."""
-    trial = sample(100, (20_000,))
+    trial = sample(Group(20_000, 1, zipf(100)))
     found = read(ask(PCKV, trial.dataset.users, domain_of(100), epsilon=math.inf))
     assert (found.users, found.facts["max_items"]) == (20_000, 1)
     assert covered(trial.frequency, found.low, found.high) >= 0.9
@@ -81,7 +71,7 @@ def test_the_intervals_allow_for_the_pilots_users():
 
 @pytest.mark.parametrize("epsilon", [0.15, 1])
 def test_a_pilot_that_shows_little_keeps_the_bound_small(epsilon):
-    users, domain = sample(1500, (2000, 600, 4)).dataset.users, domain_of(1500)
+    users, domain = sample(Group(1400, 1), Group(600, 4)).dataset.users, domain_of(2000)
     runs = [ask(PCKV, users, domain, seed=seed, epsilon=epsilon) for seed in range(20)]
     assert {sums[-1].protocol.bound for sums in runs} <= {1, 2}
 
@@ -121,10 +111,10 @@ def test_rows_without_a_value_count_toward_the_frequency_alone(cls):
 
 @pytest.mark.parametrize("cls", PROTOCOLS)
 def test_the_missing_values_may_all_be_one_keys(cls):
-    item = np.arange(100_000) % 4
+    item = np.arange(40_000) % 4
     users = Users.one_item_each(item, np.full(len(item), -0.7))
-    users = without_values(users, (item == 0) & (np.arange(len(item)) < 60_000))
-    runs = [read(ask(cls, users, domain_of(4), seed=seed, epsilon=4)) for seed in range(10)]
+    users = without_values(users, (item == 0) & (np.arange(len(item)) < 24_000))
+    runs = [read(ask(cls, users, domain_of(4), seed=seed, epsilon=4)) for seed in range(40)]
     held = [(found.mean_low <= -0.7) & (found.mean_high >= -0.7) for found in runs]
     assert np.mean(held, axis=0).min() >= 0.9
 

@@ -3,12 +3,15 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 
+from benchmarks.intervals import measure
+from benchmarks.populations import ITEMS, POPULATIONS, Group, zipf
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.data import builtin
 from fedfreq.domain import Domain
@@ -19,7 +22,6 @@ from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
 from fedfreq.simulation.evaluation import Truth
 from fedfreq.simulation.model import Simulation
-from fedfreq.users import Users
 from fedfreq_simulations import shortcut
 from fedfreq_strategies import account
 
@@ -42,51 +44,6 @@ HELD_OUT: dict[str, Shape] = {
         0.8 * np.sin(2 * np.log(f)),
     ),
     "eight keys, nearly all held": lambda rng: (rng.beta(8, 1, 8), rng.beta(5, 1, 8) * 2 - 1),
-}
-
-TOP = 20
-
-
-def population(
-    rng: np.random.Generator,
-    keys: int,
-    users: int,
-    heavy: int = 0,
-    draws: int = 0,
-    habit: str = "alike",
-) -> Users:
-    """Users who draw one key by Zipf's law, but for the ``heavy`` ones, who make more ``draws``.
-
-    Each key has its own mean value. By ``habit``, the heavy users are "alike" otherwise, are
-    "generous" (1 where the rest give -1), draw from the "rare" three quarters of the keys, or make
-    a "log-normal" number of draws.
-    """
-    sizes = np.where(np.arange(users) < heavy, draws, 1)
-    if habit == "log-normal":
-        sizes[:heavy] = np.ceil(rng.lognormal(1, 1.5, heavy))
-    owner, zipf = np.repeat(np.arange(users), sizes), 1 / np.arange(1, keys + 1)
-    item = rng.choice(keys, len(owner), p=zipf / zipf.sum())
-    if habit == "rare":
-        item[owner < heavy] = rng.integers(keys // 4, keys, heavy * draws)
-    owner, item = np.divmod(np.unique(owner * keys + item), keys)
-    value = (0.8 * np.cos(item) + rng.uniform(-0.2, 0.2, len(item))).clip(-1, 1)
-    if habit == "generous":
-        value = np.where(owner < heavy, 1.0, -1.0)
-    start, none = np.searchsorted(owner, np.arange(users + 1)), np.zeros(users, np.int64)
-    ordered = Users(np.arange(users, dtype=np.uint64), start, item, none, value, value > 1)
-    return ordered.take(rng.permutation(users))
-
-
-HARD: dict[str, tuple[Any, ...]] = {
-    "100 of 5,000 draw 300": (5000, 100, 300),
-    "150 of 15,000 draw 100": (15_000, 150, 100),
-    "the same, and they rate high": (15_000, 150, 100, "generous"),
-    "2,500 of 50,000 draw 60, rate high": (50_000, 2500, 60, "generous"),
-    "250 of 5,000 draw 50 rare keys": (5000, 250, 50, "rare"),
-    "10,000 draw a log-normal number": (10_000, 10_000, 0, "log-normal"),
-    "5,000 of 100,000 draw 40": (100_000, 5000, 40),
-    "1,000 draw one": (1000,),
-    "100,000 draw one": (100_000,),
 }
 
 
@@ -121,12 +78,11 @@ class Sample:
     def constant_errors(self, keys: Ints) -> list[float]:
         return [float(self.frequency[keys].var()), float(self.mean[keys].var())]
 
-    def coverage(self, estimate: Estimate, keys: Ints | None = None) -> list[float]:
+    def coverage(self, estimate: Estimate) -> list[float]:
         """The shares of frequencies, and of held keys' means, that lie in their intervals."""
-        keys = np.arange(len(self.mean)) if keys is None else keys
         frequency = _inside(self.frequency, estimate.low, estimate.high)
         mean = _inside(self.mean, estimate.mean_low, estimate.mean_high)
-        return [float(frequency[keys].mean()), float(mean[np.intersect1d(keys, self.held)].mean())]
+        return [float(frequency.mean()), float(mean[self.held].mean())]
 
 
 def _inside(truth: Floats, low: Floats | None, high: Floats | None) -> Bools:
@@ -189,32 +145,25 @@ def coverage(runs: int) -> None:
         _row(name, np.mean(shares, axis=0).reshape(2, -1).min(axis=0))
 
 
+def over_100_keys(groups: list[Group]) -> list[Group]:
+    """The same users in a small domain, where a local protocol sees more than the top few keys."""
+    if len(groups[0].weights) != ITEMS:
+        return groups
+    return [replace(g, weights=zipf(100, int(g.weights.argmax()) * 100 // ITEMS)) for g in groups]
+
+
 def hard(runs: int) -> None:
-    print(f"\nPCKV: share of the top {TOP} inside the intervals, and RMS error over that of mle")
-    print("Each is the worst over 100 and 2,000 keys, epsilon 1 and 4, and four bounds")
-    _row("", [f"{keys} {what}" for what in ("f", "m", "error") for keys in ("true", "reported")])
-    for name, shape in HARD.items():
-        held, errors = defaultdict(list), defaultdict(list)
-        for keys, seed in product((100, 2000), range(runs)):
-            users = population(generator(seed, name), keys, *shape)
-            trial = Sample(Dataset(Domain.of(range(keys), (-1, 1)), users), seed)
-            for epsilon, bound in product((1, 4), (None, 1, 2, 4)):
-                read = trial.ask("bayes", "mle", protocol="pckv", epsilon=epsilon, max_items=bound)
-                tops = _top(trial.frequency), _top(read[0].frequency)
-                held[keys, epsilon, bound].append([trial.coverage(read[0], top) for top in tops])
-                errors[keys, epsilon, bound].append(
-                    [
-                        [trial.errors(e, top)[0] for top in (tops[0], _top(e.frequency))]
-                        for e in read
-                    ]
-                )
-        ours, theirs = np.mean(list(errors.values()), axis=1).swapaxes(0, 1)
-        worst = np.mean(list(held.values()), axis=1).min(axis=0)
-        _row(name, [*worst.T.ravel(), *np.sqrt(ours / theirs).max(axis=0)])
-
-
-def _top(frequency: Floats, keys: int = TOP) -> Ints:
-    return np.argsort(-frequency, kind="stable")[:keys]
+    print("\nPCKV, at the worst of 100 and 2,000 keys, epsilon 1 and 4, and four bounds")
+    lowest, highest = ("held", "mean_held", "unheld", "range_held"), ("false", "error")
+    _row("", [*lowest, *highest])
+    for name, groups in POPULATIONS.items():
+        found = [
+            measure(users, runs, True, protocol="pckv", epsilon=epsilon, max_items=bound, nodes=3)
+            for users in (groups, over_100_keys(groups))
+            for epsilon, bound in product((1, 4), (None, 1, 2, 4))
+        ]
+        worst = [min(each[key] for each in found) for key in lowest]
+        _row(name, worst + [max(each[key] for each in found) for key in highest])
 
 
 def clothing(path: str, runs: int) -> None:
@@ -227,11 +176,11 @@ def clothing(path: str, runs: int) -> None:
     rows = defaultdict(list)
     for seed in range(runs):
         trial = Sample(dataset, seed)
-        top = _top(trial.frequency, 50)
+        top = np.argsort(-trial.frequency, kind="stable")[:50]
         for name, options in cases.items():
             read = trial.ask("bayes", "mle", epsilon=4, **options)
             for estimator, estimate in zip(("bayes", "mle"), read, strict=True):
-                shown = _top(estimate.frequency, 50)
+                shown = np.argsort(-estimate.frequency, kind="stable")[:50]
                 errors = [trial.errors(estimate, keys) for keys in (top, shown, trial.held)]
                 rows[f"{name}, {estimator}"].append(np.ravel(errors))
     print("\nClothing at epsilon 4: MSE on the true top 50, the reported top 50, and all keys")

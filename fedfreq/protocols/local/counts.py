@@ -13,7 +13,7 @@ from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.protocols.base import Proposal, Protocol, RoundSum
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local import side
-from fedfreq.protocols.losses import Losses
+from fedfreq.protocols.losses import TOP, Losses
 from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
@@ -129,8 +129,8 @@ class KeyValueProtocol(Protocol):
         # The error is against these very users, so their own scatter is no part of it.
         error = keys.errors(variance - keys.count * (1 - frequency))
         if losses:
-            kept = keys.count[:, None]
-            error = losses.estimate(kept + error, np.sqrt(variance)[:, None]) - kept
+            kept, top = keys.count[:, None], keys.highest(TOP)
+            error = losses.estimate(kept + error, np.sqrt(variance)[:, None], top) - kept
         within = keys.all_within(error - workload.lost(bound, keys.count)[:, None])
         errors = (least_limit(lambda e: within(e * users), chance, users) for chance in (0.5, 0.9))
         return Proposal(self, options, shape, next(errors), next(errors))
