@@ -15,7 +15,9 @@ from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 
 _GUESS = 4  # the bound after a failed pilot; what it leaves out is measured all the same
-_LEADING = 100  # keys whose error chooses the bound; rarer ones are seldom clear of the noise
+# The most frequent keys whose error chooses the bound. With all of them, keys that noise hides
+# anyway keep it too low. With few, it is too high, as real data has a flatter head than Zipf's law.
+_LEADING = 300
 _UNSEEN = 2  # added to a bin's variance, since a sample can miss a bin that has a few users
 
 
