@@ -85,7 +85,7 @@ class Counters:
     def bound_facts(self) -> dict[str, Any]:
         if not self.losses:
             return {"pairs_left_out": 0.0, "loss_share": 0.0}
-        clear = self.losses.loss > _CLEAR * self.losses.loss_sd
+        clear = self.losses.loss > CLEAR * self.losses.loss_sd
         loss = min(self.losses.loss / self.users, 1.0) if clear else 0.0
         return {"pairs_left_out": self.losses.left_out(), "loss_share": loss}
 
