@@ -13,7 +13,7 @@ from fedfreq.errors import InputError
 class Option:
     """``kind`` is int, float, str, bool, or tuple for a range of two numbers.
 
-    With ``after_pilot``, a run that has asked only its pilot may resume with another value.
+    A run may resume with another value "never", "after the pilot" alone, or "always".
     """
 
     kind: type
@@ -24,7 +24,7 @@ class Option:
     low: float = -math.inf
     high: float = math.inf
     group: str = "Protocol"
-    after_pilot: bool = False
+    may_change: str = "never"
 
     def checked(self, name: str, value: Any) -> Any:
         """The value as its kind, also if it came as text; the default for None."""

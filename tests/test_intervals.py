@@ -8,10 +8,12 @@ from benchmarks import curator
 from benchmarks.intervals import measure
 from benchmarks.populations import POPULATIONS, Group, dataset, zipf
 from fedfreq.errors import InputError, TargetMissedError
+from fedfreq.options import Options
 from fedfreq.protocols.bounding import TOPS
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.tails import Tails, detected
 from fedfreq.results import text
+from fedfreq.simulation.model import Simulation
 from fedfreq_simulations import run, shortcut
 from fedfreq_strategies import FedFreq, decode
 
@@ -54,6 +56,26 @@ def test_close_to_a_trusted_curator(case, target):
     runs = [shortcut.run(data, nodes=100, seed=seed, **case[1]).estimate for seed in range(40)]
     errors = [(each.frequency * each.users - truth)[top] for each in runs]
     assert curator.rms(errors) / curator.curator(data.users, top)[0] <= target
+
+
+def test_means_hold_for_items_that_heavy_tailed_noise_lifted():
+    groups = [Group(3000, 1, np.ones(2000), rating=5)]
+    assert measure(groups, 10, True, max_items=1)["mean_held"] >= 0.97
+
+
+def test_without_noise_a_dense_table_with_values_is_exact():
+    data = dataset([Group(500, 3, zipf(50))], np.random.default_rng(0), values=True)
+    result = shortcut.run(data, epsilon="inf")
+    for column in (result.estimate.frequency, result.estimate.low, result.estimate.high):
+        assert column == pytest.approx(result.truth.frequency, abs=1e-12)
+
+
+@pytest.mark.parametrize(("max_items", "buckets"), [(1, 1), (3, 4)])
+def test_rounds_share_buckets_only_where_no_user_is_clipped(max_items, buckets):
+    given = Options.of({"rounds": 4, "max_items": max_items, "width": 20})
+    data = dataset([Group(500, 3)], np.random.default_rng(0))
+    rounds = shortcut.collect(Simulation(data, given)).rounds
+    assert len({past.config.protocol.bucket_salt for past in rounds}) == buckets
 
 
 def test_a_bound_that_cuts_nobody_leaves_an_even_interval():

@@ -95,7 +95,8 @@ def check_same_options(query: Query, options: Options) -> None:
     before, now = query.options.as_json(), options.as_json()
     only_a_pilot = [past.cohort for past in query.rounds if past.asked] == [PILOT]
     own = options.protocol_class.options.items()
-    free = [*_FREE, *(name for name, option in own if option.after_pilot and only_a_pilot)]
+    allowed = ("always", "after the pilot") if only_a_pilot else ("always",)
+    free = [*_FREE, *(name for name, option in own if option.may_change in allowed)]
     for name in (name for name in now if name not in free):
         if before.get(name) != now[name]:
             raise InputError(f"cannot resume: {flag(name)} was {before.get(name)}, not {now[name]}")

@@ -31,8 +31,8 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
     items = slots = decode(sums, domain, only)
     if domain.has_values:
         items = _items(slots, read)
-    counts = unclipped(Counts.of(items, read.noise * read.sketch.slots_per_item), read)
-    sd = np.sqrt(items.variance)
+    counts = unclipped(Counts.of(items, read.noise, read.sketch.slots_per_item), read)
+    sd = np.sqrt(items.variance) * bool(read.noise or not read.sketch.dense)
     there = _detected(items, read)
 
     mean: Sequence[Floats | None] = (None, None, None)

@@ -26,8 +26,8 @@ class Counts:
     above: Floats
 
     @classmethod
-    def of(cls, observed: Observations, noise: float = 0.0) -> Self:
-        """Posterior means, given that ``noise`` of the variance is no collision.
+    def of(cls, observed: Observations, noise: float = 0.0, slots: int = 1) -> Self:
+        """Posterior means, of counts that add up so many ``slots``, each with that much ``noise``.
 
         A count is whole, so one that is all but certain is rounded.
         """
@@ -37,9 +37,10 @@ class Counts:
         low = np.where(measured < observed.tails.score(_SURELY_HELD) * sd, 0, low)
         if noise:  # limited translation (Efron and Morris, 1971)
             top = np.argpartition(-measured, min(_GUARDED, len(mean) - 1))[:_GUARDED]
-            slack = _MOST_SHRINKAGE * observed.variance[top] / math.sqrt(noise)
+            slack = _MOST_SHRINKAGE * observed.variance[top] / math.sqrt(noise * slots)
             mean[top] = np.maximum(mean[top], measured[top] - slack)
-        certain = (variance < _CERTAIN) & (observed.variance < _CERTAIN)
+        limit = _CERTAIN * (1 if noise else slots)  # each exact slot has a nominal variance
+        certain = (variance < limit) & (observed.variance < limit)
         mean, low, high = (np.where(certain, np.rint(mean), x).clip(0) for x in (mean, low, high))
         return cls.between(mean, low, high)
 

@@ -223,7 +223,12 @@ class Design:
         )
 
     def _salted(self, sketch: CountSketch, cohort: int) -> CountSketch:
-        hashes, salt = "fresh" if cohort == PILOT else self.options.hashes, self.setting.salt
+        # Where items that are held together share a bucket, the clip would err alike in each round.
+        usual = "hybrid" if sketch.bound == 1 else "fresh"
+        hashes, salt = (
+            "fresh" if cohort == PILOT else self.options.hashes or usual,
+            self.setting.salt,
+        )
         return replace(
             sketch,
             bucket_salt=derive_salt(salt, cohort if hashes == "fresh" else "all"),

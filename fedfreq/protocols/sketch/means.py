@@ -16,7 +16,7 @@ def means(slots: Observations, valued: Observations, step: int) -> tuple[Floats,
     """(items,) posterior means in [-1, 1], and the ends of their intervals.
 
     An item has ``step`` slots, and ``valued`` observes up + down. The contrast
-    up - down - tilt x (up + down) has noise that is independent of that, and for a mean m it comes
+    up - down - tilt x (up + down) has noise that is uncorrelated with that, and for a mean m it comes
     to (m - tilt) x count, give or take a variance of at most (1 - m^2) x count from the rounding.
     """
     up, down = slots.measured[UP::step], slots.measured[DOWN::step]
@@ -25,6 +25,10 @@ def means(slots: Observations, valued: Observations, step: int) -> tuple[Floats,
     noise = 4 * up_variance * down_variance / valued.variance
     count, count_variance = valued.moments()
     count = np.maximum(count, _TINY)
+    # Under heavy tails a large error in the sum likely comes from one slot, and so shows in the
+    # contrast too. The weight runs from 0 for normal noise to 1 for the heaviest tails.
+    kurtosis = slots.tails.kurtosis
+    noise = noise + kurtosis / (kurtosis + 6) * (valued.measured - count) ** 2
     measured = tilt + (up - down - tilt * valued.measured) / count
 
     prior = Prior.over_means()

@@ -33,10 +33,19 @@ class Sketch(CountSketch):
         "rows": Option(int, None, "Rows of the sketch.", low=1, high=MAX_ROWS),
         "width": Option(int, None, "Cells in a row.", low=2, high=MAX_CELLS),
         "hashes": Option(
-            str, "hybrid", "What rounds share.", choices=("hybrid", "shared", "fresh")
+            str,
+            None,
+            "What rounds share.",
+            choices=("hybrid", "shared", "fresh"),
+            may_change="always",
         ),
         "target_error": Option(
-            float, None, "Largest error in any frequency.", low=1e-9, high=1, after_pilot=True
+            float,
+            None,
+            "Largest error in any frequency.",
+            low=1e-9,
+            high=1,
+            may_change="after the pilot",
         ),
         "sizing_rule": Option(
             str, None, "How to size the table.", choices=("forecast", "two-phase")

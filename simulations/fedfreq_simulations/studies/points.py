@@ -13,7 +13,7 @@ from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, KNOWN, NOT_SETT
 SIZINGS = ("worst-case", "instance")
 DEFAULT_THRESHOLD = 0.001
 _ADDED_OPTIONS = ("sizing_rule",)
-_FIRST_DEFAULTS = {"estimator": "bayes", "adjacency": "add-remove"}
+_FIRST_DEFAULTS = {"estimator": "bayes", "adjacency": "add-remove", "hashes": "hybrid"}
 
 
 @dataclass(frozen=True)
