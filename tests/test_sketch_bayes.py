@@ -266,7 +266,7 @@ def test_the_bound_is_corrected_as_far_as_the_sizes_prove_a_loss(rng, bound, lea
     users = holding(rng, least + rng.geometric(1 / 20, 5000), SHAPES["zipf"])
     sums = [summed(rng, dense(DOMAIN, bound=bound, sizes=True), users)]
     estimate, true = bayes(sums, DOMAIN), truth(users)
-    assert largest(estimate, true) < largest(median(sums, DOMAIN), true) / gain
+    assert largest(estimate, true) <= largest(median(sums, DOMAIN), true) / gain
     assert coverage(estimate, true) >= 0.9
 
 

@@ -16,7 +16,7 @@ def means(slots: Observations, valued: Observations, step: int) -> tuple[Floats,
     """(items,) posterior means in [-1, 1], and the ends of their intervals.
 
     An item has ``step`` slots, and ``valued`` observes up + down. The contrast
-    up - down - tilt x (up + down) has noise that is uncorrelated with that, and for a mean m it comes
+    up - down - tilt x (up + down) has noise that is uncorrelated with that. For a mean m it comes
     to (m - tilt) x count, give or take a variance of at most (1 - m^2) x count from the rounding.
     """
     up, down = slots.measured[UP::step], slots.measured[DOWN::step]
