@@ -3,11 +3,15 @@
 import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 
+from benchmarks.intervals import measure
+from benchmarks.populations import ITEMS, POPULATIONS, Group, zipf
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.data import builtin
 from fedfreq.domain import Domain
@@ -141,11 +145,32 @@ def coverage(runs: int) -> None:
         _row(name, np.mean(shares, axis=0).reshape(2, -1).min(axis=0))
 
 
+def over_100_keys(groups: list[Group]) -> list[Group]:
+    """The same users in a small domain, where a local protocol sees more than the top few keys."""
+    if len(groups[0].weights) != ITEMS:
+        return groups
+    return [replace(g, weights=zipf(100, int(g.weights.argmax()) * 100 // ITEMS)) for g in groups]
+
+
+def hard(runs: int) -> None:
+    print("\nPCKV, at the worst of 100 and 2,000 keys, epsilon 1 and 4, and four bounds")
+    lowest, highest = ("held", "mean_held", "unheld", "range_held"), ("false", "error")
+    _row("", [*lowest, *highest])
+    for name, groups in POPULATIONS.items():
+        found = [
+            measure(users, runs, True, protocol="pckv", epsilon=epsilon, max_items=bound, nodes=3)
+            for users in (groups, over_100_keys(groups))
+            for epsilon, bound in product((1, 4), (None, 1, 2, 4))
+        ]
+        worst = [min(each[key] for each in found) for key in lowest]
+        _row(name, worst + [max(each[key] for each in found) for key in highest])
+
+
 def clothing(path: str, runs: int) -> None:
     dataset = load_dataset(path, Options(value_range=(2, 10)), generator(0))
     cases: dict[str, dict[str, Any]] = {
         "pckv": {"protocol": "pckv"},
-        "pckv, 2 items": {"protocol": "pckv", "max_items": 2},
+        "pckv, 1 item": {"protocol": "pckv", "max_items": 1},
         "privkv": {"protocol": "privkv"},
     }
     rows = defaultdict(list)
@@ -178,6 +203,7 @@ def main() -> None:
     synthetic(given.runs, related=True)
     synthetic(given.runs, related=False)
     coverage(given.runs)
+    hard(given.runs)
     if given.clothing:
         clothing(given.clothing, given.runs)
 
