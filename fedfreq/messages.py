@@ -17,7 +17,7 @@ from fedfreq.errors import MalformedError, RefusedError
 
 QUERY = "fedfreq"
 VECTOR_SUM = "fedfreq_sum"
-WIRE_VERSION = 3  # raise it when any message, or the meaning of any vector, changes
+WIRE_VERSION = 2  # raise it when any message, or the meaning of any vector, changes
 NO_QUERY = "no query is open, as after a restart"
 _REFUSAL = 999  # Flower's own error codes are small numbers
 
