@@ -270,7 +270,7 @@ def test_a_failed_pilot_is_owned_up_to(tmp_path):
         return [] if len(opened) == 1 else [answer()]
 
     grid = DeployedGrid(hospitals(tmp_path, 3, trust_server=True), tamper=tamper)
-    assert "caps were guessed" in str(FedFreq(CODES, nodes=3, timeout=0.02).start(grid))
+    assert "bound were guessed" in str(FedFreq(CODES, nodes=3, timeout=0.02).start(grid))
 
 
 def test_a_small_pilot_does_not_spoil_an_exact_round():

@@ -15,7 +15,7 @@ RUN = "run.json"
 ESTIMATES = "estimates.parquet"
 SPREADSHEET = "estimates.csv"
 TRUTH = "truth.parquet"
-WORLD = "simulation.json"
+SIMULATION = "simulation.json"
 SAVED_QUERY = "rounds/query.json"
 FORMAT = 2
 

@@ -1,6 +1,6 @@
 """A whole query without messages or masks, for studies.
 
-Masks cancel exactly, and the nodes' noises add up to one draw of the same law, so each round's sum
+Masks cancel exactly, and the nodes' noises add up to one draw of the whole, so each round's sum
 has the distribution of a real one. Cohorts, dropouts, cell widths and bytes are those of a real
 run with the same seed; the draws of the noise and of the users' coins are not.
 """

@@ -82,7 +82,9 @@ def _failures(rounds: Sequence[Round]) -> list[str]:
     return [
         f"{', '.join(which).capitalize()} failed and counted nobody: {reason}"
         for reason, which in names.items()
-    ] + ["Without the pilot, sizes and caps were guessed, and no target is assured."] * guessed
+    ] + [
+        "Without the pilot, the table and the bound were guessed, and no target is assured."
+    ] * guessed
 
 
 def _details(past: Round) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Runs a query on a simulated world, and holds its result against the truth."""
+"""Runs a query on a simulated fleet, and holds its result against the truth."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from fedfreq.errors import InputError
 from fedfreq.options import Options
-from fedfreq.results.folder import SAVED_QUERY, WORLD, write_json
+from fedfreq.results.folder import SAVED_QUERY, SIMULATION, write_json
 from fedfreq.results.result import Result
 from fedfreq.simulation.evaluation import Truth, errors
 from fedfreq.simulation.model import Simulation
@@ -25,20 +25,21 @@ from .strategy import FedFreq
 
 
 def simulation_for(data: Any, options: Options, folder: Path | None) -> Simulation:
-    """A new world, or that of the run saved in ``folder``. What rebuilds it is not private."""
+    """A new simulation, or that of the run saved in ``folder``. What rebuilds it is not private."""
     if folder is None:
         return Simulation(data, options)
     if not (folder / SAVED_QUERY).exists():
         simulation = Simulation(data, options)
         write_json(
-            folder / WORLD, {"private": False, "key": simulation.key, "data": _digest(simulation)}
+            folder / SIMULATION,
+            {"private": False, "key": simulation.key, "data": _digest(simulation)},
         )
         return simulation
     try:
-        saved = json.loads((folder / WORLD).read_bytes())
+        saved = json.loads((folder / SIMULATION).read_bytes())
         simulation, digest = Simulation(data, options, saved["key"]), saved["data"]
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"cannot resume a simulation without its {WORLD}: {error}") from error
+        raise InputError(f"cannot resume a simulation without its {SIMULATION}: {error}") from error
     check_same_options(load_query(folder), simulation.options)
     if _digest(simulation) != digest:
         raise InputError("cannot resume: the data is not that of the saved run")
@@ -61,7 +62,7 @@ def about(simulation: Simulation) -> dict[str, Any]:
 
 
 def plan(simulation: Simulation) -> Query:
-    """The query that the world's nodes would be asked, without greeting them."""
+    """The query that the simulation's nodes would be asked, without greeting them."""
     nodes, round_of = simulation.population.nodes, simulation.population.round_of
     groups = dict(enumerate([-1] * nodes if round_of is None else round_of.tolist()))
     return Query.plan(

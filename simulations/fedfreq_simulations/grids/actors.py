@@ -87,7 +87,7 @@ class RayGrid(SimulatedGrid):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        super().__init__(nodes, run_config, stream=simulation is not None)
+        super().__init__(nodes, run_config, own=simulation is not None)
         machines = [machine for machine in ray.nodes() if machine["Alive"]]  # type: ignore[no-untyped-call]
         cores = [m["NodeID"] for m in machines for _ in range(int(m["Resources"].get("CPU", 0)))]
         self._share = math.ceil(nodes / (workers or len(cores) or 1))

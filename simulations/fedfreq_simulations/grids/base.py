@@ -18,16 +18,16 @@ LOG = logging.getLogger("flwr")
 class SimulatedGrid(Grid):
     """A node runs when a reply of its own is pulled, so replies never pile up ahead of the server.
 
-    With ``stream``, a pull yields each reply as it is made and keeps none. That is for fedfreq's
-    own simulations, whose Strategy reads a reply once. Other apps get a list, as from Flower.
+    ``own`` is for fedfreq's own simulations, whose nodes change no message and whose Strategy reads
+    a reply once. Then nothing is copied, and a pull yields each reply as it is made and keeps none.
     """
 
     def __init__(
-        self, nodes: int, run_config: UserConfig | None = None, *, stream: bool = False
+        self, nodes: int, run_config: UserConfig | None = None, *, own: bool = False
     ) -> None:
         self._run = server_run()
         self._run.override_config = dict(run_config or {})
-        self._stream = stream
+        self._own = own
         self._node_ids = range(FIRST_ID, FIRST_ID + nodes)
         self._message_ids = map(str, count())
         self._inboxes: dict[int, list[Message]] = {}
@@ -66,7 +66,9 @@ class SimulatedGrid(Grid):
             if metadata.reply_to_message_id or metadata.ttl <= 0:
                 raise ValueError(f"Invalid message: {message}")
             if (node := metadata.dst_node_id) in self._node_ids:
-                self._inboxes.setdefault(node, []).append(copy_message(message))
+                self._inboxes.setdefault(node, []).append(
+                    message if self._own else copy_message(message)
+                )
                 self._unpulled[key] = node
                 pushed.append(key)
             else:
@@ -75,7 +77,7 @@ class SimulatedGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         replies = self._pull(message_ids)
-        return replies if self._stream else list(replies)
+        return replies if self._own else list(replies)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

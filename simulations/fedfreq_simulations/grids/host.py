@@ -32,7 +32,7 @@ class NodeHost:
     def __init__(
         self, app: ClientApp | str, nodes: int, shard: Shard | None, run_config: UserConfig
     ) -> None:
-        self.app = pkgutil.resolve_name(app) if isinstance(app, str) else app
+        self.app: ClientApp = pkgutil.resolve_name(app) if isinstance(app, str) else app
         self.nodes = nodes
         self.shard = shard
         self.run_config = run_config
@@ -45,10 +45,15 @@ class NodeHost:
         node = node_id - FIRST_ID
         first: UserConfig = {"partition-id": node, "num-partitions": self.nodes}
         config, state = self.saved.get(node_id, (first, _EMPTY))
+        if self.shard:  # fedfreq's own app, which never raises, and keeps only bytes
+            if state is _EMPTY:
+                self.saved[node_id] = first, (state := RecordDict())
+            context = HostedContext(metadata.run_id, node_id, first, state, {}, 0)
+            context.site = self.shard.site(node)
+            return self.app(message, context)
         context = HostedContext(
             metadata.run_id, node_id, dict(config), copy_records(state), dict(self.run_config), 0
         )
-        context.site = self.shard.site(node) if self.shard else None
         try:
             reply = copy_message(self.app(message, context))
             if context.run_config != self.run_config:

@@ -19,7 +19,7 @@ class LocalGrid(SimulatedGrid):
         *,
         run_config: UserConfig | None = None,
     ) -> None:
-        super().__init__(nodes, run_config, stream=simulation is not None)
+        super().__init__(nodes, run_config, own=simulation is not None)
         shard = simulation.shard() if simulation else None
         self._host = NodeHost(app, nodes, shard, self.run.override_config)
 
