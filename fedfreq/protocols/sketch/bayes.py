@@ -45,7 +45,7 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
         users = max(counters.users, users)
         counts = counts.sampled(1 - read.users / users).scaled(users / read.users)
 
-    shares, error = counts.whole().scaled(1 / users), _USERS_Z * read.users_sd
+    shares, error = counts.whole(read.noise).scaled(1 / users), _USERS_Z * read.users_sd
     shares = shares.widened(
         shares.value * error / (read.users + error),
         shares.value * error / max(read.users - error, 1),

@@ -14,7 +14,9 @@ _SURELY_HELD = 0.01  # an interval leaves out 0 only if noise reaches the measur
 # expect then have under twice the error of their measurement.
 _GUARDED, _MOST_SHRINKAGE = 500, 1.6
 _CERTAIN = 0.03  # a count's variance, below which the next whole number is 3 deviations away
-_SLACK = 0.25  # an end that passes a whole number by less is rounded back to it
+# An end that passes a whole number by less than this is rounded back to it. Noise that spans
+# several whole numbers loses little by the larger slack, where a sharper measurement would.
+_SLACK, _NOISY_SLACK = 0.25, 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +54,12 @@ class Counts:
     def ends(self) -> tuple[Floats, Floats]:
         return self.value - self.below, self.value + self.above
 
-    def whole(self) -> Self:
+    def whole(self, noise: float) -> Self:
         """With the ends at whole numbers, where the true count must be."""
+        slack = _NOISY_SLACK if noise > 1 else _SLACK
         low, high = (
-            np.floor(self.value - self.below + _SLACK),
-            np.ceil(self.value + self.above - _SLACK),
+            np.floor(self.value - self.below + slack),
+            np.ceil(self.value + self.above - slack),
         )
         return type(self)(self.value, (self.value - low).clip(0), (high - self.value).clip(0))
 

@@ -19,7 +19,7 @@ _ANY_WIDTH = 3 * MAX_ITEMS
 _PLANNED_LOSS = 0.4  # the part of a target that the loss may be, since one item can bear all of it
 _UNSEEN_LOSS = 4.5  # deviations
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
-_SHORTFALL = 1.08  # the decoder's error over the forecast, which takes the prior as known
+_SHORTFALL = 1.2  # the decoder's error over the forecast, which takes the prior as known
 _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
 _CLIFF = 1.7
