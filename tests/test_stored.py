@@ -7,7 +7,7 @@ import pytest
 
 from fedfreq.privacy.ledger import Ledger, spent
 from fedfreq.results.files import read_result
-from fedfreq_simulations import sweep, write_report
+from fedfreq_simulations import run, sweep, write_report
 from fedfreq_simulations.studies.store import Sweep
 from fedfreq_strategies import decode
 
@@ -45,3 +45,11 @@ def test_a_sweep_is_still_known_as_its_study(stored):
     before = Sweep.read(stored / "sweep").table
     after = sweep(study, stored / "sweep", resume=True).table
     assert after.select(before.column_names) == before
+
+
+def test_an_unfinished_run_goes_on_in_its_old_form(stored):
+    options = {"users": 6000, "keys": 5, "nodes": 9, "rounds": 3, "seed": 1}
+    info = run("linear", stored / "unfinished", resume=True, **options).info
+    assert (info["status"], info["simulation"]["users"]) == ("finished", 6000)
+    assert (info["noise_dispersion"], info["epsilon"]) == (0, pytest.approx(1, rel=1e-3))
+    assert info["simulation"]["error"]["max_error"] < 0.03
