@@ -3,12 +3,14 @@
 Each attack is also run against nodes that trust the server, where it works.
 """
 
+import copy
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from fleets import DeployedGrid, entries, in_mode
-from flwr.app import Message
+from fleets import CODES, DeployedGrid, entries, in_mode
+from flwr.app import Message, RecordDict
 from liars import Liar, Story, Terms, isolating
 
 from fedfreq.configs import HandshakeRequest, RoundConfig
@@ -20,6 +22,7 @@ from fedfreq.privacy.ledger import Ledger
 from fedfreq.summation import Cohort, Layout, Signer, wire
 from fedfreq.summation.residues import Residues
 from fedfreq.summation.wire import ADVERTISE, CONFIRM, SHARE
+from fedfreq_strategies import FedFreq
 from fedfreq_strategies.query import Query
 
 # Nobody holds these items, so whatever is in the table is noise.
@@ -193,3 +196,76 @@ def test_a_second_list_gets_no_signature_even_from_a_node_that_lost_its_state(tm
     record.update(before)
     with pytest.raises(RefusedError, match="answered before"):
         server.send(0, CONFIRM, bytes([wire.RECOVERY_KEY, wire.SELF_SEED, wire.SELF_SEED]))
+
+
+class Replayer:
+    """Runs two queries with pilots, and sends node 0 its old requests again at every step.
+
+    Each goes to the state that it first met, to the present state, and to none. ``sent`` counts
+    what went into the replies that left the node: vectors, AES keys and signed lists.
+    """
+
+    def __init__(self, mode, folder, monkeypatch):
+        self.grid = DeployedGrid(in_mode(mode, folder, 3, patients=3), tamper=self.tamper)
+        self.context = next(iter(self.grid.contexts.values()))
+        self.past, self.used, self.sent = [], [], Counter()
+        for owner, name, what in [
+            (RoundConfig, "encode", lambda config, *_: ("vector", config.query, config.index)),
+            (Residues, "add_mask", lambda _, seed, sign: ("mask", seed)),
+            (wire, "seal", lambda key, _: ("seal", key)),
+            (wire, "list_statement", lambda digest, *_: ("list", digest)),
+        ]:
+            monkeypatch.setattr(owner, name, self.spy(getattr(owner, name), what))
+
+    def spy(self, function, what):
+        return lambda *given: self.used.append(what(*given)) or function(*given)
+
+    def call(self, request, context):
+        self.used.clear()
+        reply = self.grid._call(request, context)
+        self.sent.update(() if reply.has_error() else self.used)
+        return reply
+
+    def tamper(self, node, request, answer):
+        if node:
+            return [answer()]
+        self.past.append((request, copy.deepcopy(self.context.state)))
+        reply = self.call(request, self.context)
+        for old, met in self.past:
+            if "handshake" not in unwrap(old):  # that would void the keys, and end the query
+                for state in (met, self.context.state, RecordDict()):
+                    self.call(old, replace(self.context, state=copy.deepcopy(state)))
+        return [reply]
+
+    def run(self):
+        """At the end each handshake comes again too, and after it the requests of both queries."""
+        for _ in range(2):
+            FedFreq(CODES, nodes=3).collect(self.grid)
+        for handshake, _ in self.past:
+            if "handshake" in unwrap(handshake):
+                context = replace(self.context, state=RecordDict())
+                self.call(handshake, context)
+                for old, _ in self.past:
+                    if "handshake" not in unwrap(old):
+                        self.call(old, context)
+        return self.sent
+
+
+@pytest.mark.parametrize("mode", ["whole-noise", "roster"])
+def test_replays_get_one_vector_for_each_entry_and_no_key_used_twice(tmp_path, mode, monkeypatch):
+    sent = Replayer(mode, tmp_path, monkeypatch).run()
+    paid = [("vector", entry.query, entry.round) for entry in entries(tmp_path)]
+    assert len(paid) == 4
+    assert [used for used in sent if used[0] == "vector"] == paid
+    assert set(sent.values()) == {1}
+    masked = {"mask": 4 * 3, "seal": 4 * 3, "list": 4} if mode == "roster" else {}
+    assert Counter(kind for kind, *_ in sent) == {"vector": 4} | masked
+
+
+def test_replays_would_get_more_from_a_node_whose_ledger_noted_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Ledger, "record", lambda *_: 0)
+    monkeypatch.setattr(Ledger, "charge", lambda *_: None)
+    replayer = Replayer("roster", tmp_path, monkeypatch)
+    FedFreq(CODES, nodes=3, max_items=2).collect(replayer.grid)
+    repeated = {kind for (kind, *_), times in replayer.sent.items() if times > 1}
+    assert repeated == {"vector", "mask", "seal", "list"}

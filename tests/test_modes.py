@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ from flwr.app import ArrayRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedfreq.client_app import attach
+from fedfreq.configs import Offer
 from fedfreq.errors import InputError, RoundFailedError
 from fedfreq.messages import unwrap
 from fedfreq.privacy.ledger import Ledger
+from fedfreq.privacy.policy import Policy
 from fedfreq.summation import MODES, wire
+from fedfreq.summation.residues import Residues
 from fedfreq_simulations import plan, run, shortcut
 from fedfreq_strategies import FedFreq, decode, secure_sum
 
@@ -89,6 +93,47 @@ def test_a_default_node_refuses_the_secure_sum_and_shared_noise(tmp_path):
         with pytest.raises(RoundFailedError, match=f"needs {mode} in"):
             asked(grid, trust_mode=mode)
     assert entries(tmp_path) == []
+
+
+@pytest.mark.parametrize("announced", [False, True])
+@pytest.mark.parametrize("protocol", ["sketch", "privkv"])
+@pytest.mark.parametrize(
+    ("mode", "options", "config", "message"),
+    [
+        ("whole-noise", {"aggregation": "plain"}, {}, "needs allow-unmasked"),
+        ("roster", {"trust_mode": "trust-server"}, {}, "needs trust-server"),
+        ("trust-server", {"trust_mode": "trust-server"}, {"min_cohort": 5}, "min-cohort is 5"),
+    ],
+)
+def test_allowing_no_noise_waives_neither_masks_nor_floors(
+    tmp_path, monkeypatch, announced, protocol, mode, options, config, message
+):
+    if not announced:  # as for a server whose handshake hid what was to come
+        monkeypatch.setattr(Policy, "offer", lambda _, opening, roster: Offer(opening.aggregations))
+    configs = in_mode(mode, tmp_path, patients=5, allow_local=True, allow_noiseless=True, **config)
+    with pytest.raises(RoundFailedError, match=message):
+        asked(grid := DeployedGrid(configs), protocol=protocol, epsilon="inf", **options)
+    assert ({stage(request) for request, _ in grid.log} == {-1}) == announced
+    assert entries(tmp_path) == []
+
+
+def test_a_noiseless_local_protocol_runs_under_a_roster(tmp_path):
+    configs = in_mode("roster", tmp_path, patients=5, allow_local=True, allow_noiseless=True)
+    options = {"protocol": "privkv", "epsilon": "inf", "trust_mode": "roster"}
+    assert counted(asked(DeployedGrid(configs), **options)) == [4]
+
+
+def test_two_exact_sums_with_different_bounds_reveal_a_vector_even_under_a_roster(tmp_path):
+    """The threat model says so. Both sums are over the whole roster, and no node drops out."""
+    totals, vectors = [], [[1, 2], [3, 1], [2, 2], [9, 4]]
+    app = attach(ClientApp(), vector=lambda context: vectors[nodes.index(context.node_id)])
+    grid = DeployedGrid(in_mode("roster", tmp_path), app)
+    nodes, signed = list(grid.contexts), Residues.signed
+    with patch.object(Residues, "signed", lambda own: totals.append(signed(own)) or totals[-1]):
+        secure_sum(grid, 2, bound=9, nodes=4)
+        with pytest.raises(RoundFailedError, match="1 of the nodes' vectors"):
+            secure_sum(grid, 2, bound=8, nodes=4)
+    assert (totals[0] - totals[-1])[1:].tolist() == vectors[3]
 
 
 def test_a_mixed_fleet_falls_back_and_says_so_or_leaves_nodes_out(tmp_path):

@@ -66,34 +66,37 @@ class Policy:
         """Refuse now what `check` would refuse later. `check` does not rely on this."""
         exact = False
         if isinstance(opening, HandshakeRequest):
-            if self._is_local(opening.name, opening.seeded):
+            local = self._is_local(opening.name, opening.seeded)
+            exact = self._is_exact(local, opening.adjacency, opening.central, opening.epsilon)
+            if local and not exact:
                 return Offer(self._accepted(opening.aggregations, local=True))
-            exact = self._is_exact(opening.adjacency, opening.central, opening.epsilon)
         return Offer(self._accepted(opening.aggregations, exact), self._floors(roster))
 
     def check(self, config: SumConfig, roster: int) -> None:
         """Refuse a round whose guarantee would rest on more than this node grants."""
         exact = False
         if isinstance(config, RoundConfig):
-            if self._is_local(config.name, config.seed is not None):
+            local = self._is_local(config.name, config.seed is not None)
+            epsilon = config.cost("replace" if local else config.adjacency).epsilon
+            exact = self._is_exact(local, config.adjacency, config.central, epsilon)
+            # A local report needs no masks and no peers only because of the noise that is in it.
+            if local and not exact:
                 return
-            epsilon = config.cost(config.adjacency).epsilon
-            exact = self._is_exact(config.adjacency, config.central, epsilon)
         self._accepted((config.aggregation,), exact)
         config.aggregator.check(config.cohort, self._floors(roster))
 
     def _is_local(self, protocol: str, seeded: bool) -> bool:
-        """Whether an allowed protocol's reports are private by themselves."""
+        """Whether an allowed protocol's reports are private by themselves, if they are noised."""
         if protocol not in (*BUILT_IN, *self.allow_protocols.split()):
             raise RefusedError("this protocol needs allow-protocols in the node's config")
         self._require(not seeded, "seeded")
         self._require(not (local := protocol_named(protocol).local), "local")
         return local
 
-    def _is_exact(self, adjacency: str, central: bool, epsilon: float) -> bool:
+    def _is_exact(self, local: bool, adjacency: str, central: bool, epsilon: float) -> bool:
         """Whether an allowed round is one to which the node adds no noise."""
         # A price under replacement says nothing of the noise on the number of users.
-        self._require(adjacency == "add-remove", "replace")
+        self._require(local or adjacency == "add-remove", "replace")
         self._require(not central, "central")
         self._require(math.isfinite(epsilon), "noiseless")
         return central or not math.isfinite(epsilon)
