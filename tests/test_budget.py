@@ -15,9 +15,10 @@ from scipy.special import ive, logsumexp
 from fedfreq.errors import RefusedError
 from fedfreq.privacy import budget, renyi
 from fedfreq.privacy.accounting import Moves
-from fedfreq.privacy.budget import Entry, check, check_promise, composed, repeats
+from fedfreq.privacy.budget import Entry, check, check_promise, composed, dearest_rest, repeats
 from fedfreq.privacy.noise import odds
 from fedfreq.privacy.policy import Policy
+from fedfreq.protocols.base import Cost
 from fedfreq.protocols.sketch.protocol import Sketch
 
 LIMITS = Policy().limits
@@ -146,3 +147,36 @@ def test_every_period_of_budget_days_keeps_to_the_total():
             past.append(entry)
     assert [int(e.query) for e in past] == [*range(8), *range(31, 39), *range(62, 70)]
     assert len(admitted(past)) == 8
+
+
+def test_the_opening_rounds_do_not_begin_again_when_older_ones_expire():
+    """Or else the server could choose, by when it asks, how a period's delta is split."""
+    old = replace(sketch(16), time=(datetime.now(UTC) - timedelta(31)).isoformat())
+    past = admitted([old, *[opaque(0.1, 1e-5)] * 20], Policy(budget_days=30).limits)
+    assert len(past) == 1 + 9
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(0.1, 1e-5), (0.92, 9.2e-7), (2, 1e-9), (6, 1e-5)])
+@pytest.mark.parametrize("adjacency", ["add-remove", "replace"])
+def test_no_sketch_costs_more_than_the_dearest_rest(epsilon, delta, adjacency):
+    pilot = replace(sketch(1, adjacency=adjacency), part="pilot")
+    rest = dearest_rest(pilot, Cost(epsilon, delta))
+    for rows, bound in [(1, 1), (1, 2), (1, 4), (1, 16), (2, 1), (3, 1), (3, 3), (7, 4096)]:
+        shape = Sketch(5000, rows, 5000, bound, rows == 1, sizes=bound > 1)
+        protocol = shape.noised(epsilon, delta, adjacency)
+        assert protocol.cost(delta, "replace").epsilon <= rest.replace_epsilon
+        for each, most in ((adjacency, rest.divergences), ("replace", rest.replace_divergences)):
+            assert np.less_equal(renyi.of_moves(protocol.moves(each)), most).all()
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "delta", "added"), [(1, 1e-6, 8), (0.8, 1e-5, 10), (2, 1e-5, 4)]
+)
+@pytest.mark.parametrize("bound", [1, 2, 16])
+def test_room_for_the_dearest_rest_loses_nothing_against_addition(epsilon, delta, added, bound):
+    pilot, rest = (sketch(k, s * epsilon, s * delta) for k, s in ((1, 0.08), (bound, 0.92)))
+    past = []
+    for query in map(str, range(added)):
+        past.append(first := replace(pilot, query=query))
+        check(past, dearest_rest(first, Cost(epsilon, delta)), LIMITS)
+        past.append(replace(rest, query=query, round=1))

@@ -82,7 +82,7 @@ def assert_good_counts(out, diagnoses, nodes):
 
 
 def test_four_hospitals_count_diagnoses_and_refuse_a_run_past_their_budget(flower, data, tmp_path):
-    start_hospitals(flower, data, total_epsilon=1.1)
+    start_hospitals(flower, data, total_epsilon=1.5)
     query = {"domain": data / "codes.txt", "nodes": 4}
 
     (tmp_path / "file").touch()

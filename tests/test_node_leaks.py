@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,9 @@ from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.messages import unwrap, wrap
 from fedfreq.node import encoding, timing
-from fedfreq.privacy.budget import repeats
+from fedfreq.node.deployed import DeployedSite
+from fedfreq.node.sources import Source
+from fedfreq.privacy.budget import Entry, repeats
 from fedfreq.privacy.ledger import Ledger
 from fedfreq.privacy.policy import Policy
 from fedfreq.protocols.sketch.protocol import Sketch
@@ -192,3 +195,84 @@ def test_a_pilot_is_not_paid_for_if_the_rest_cannot_fit(tmp_path, monkeypatch):
     with pytest.raises(RoundFailedError, match="total-epsilon"):
         FedFreq(CODES, nodes=3).start(DeployedGrid(hospitals(tmp_path, 3, total_epsilon=0.4)))
     assert entries(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "replaced", "totals"),
+    [
+        ({}, False, (1.5, 1.9, 2.0)),
+        ({}, True, (3.0, 3.6, 4.4)),
+        ({"sizing_rule": "two-phase"}, False, (1.5, 1.9, 2.0)),
+        ({"protocol": "pckv"}, False, (1.9, 2.0)),
+    ],
+    ids=["all", "replaced", "users", "pckv"],
+)
+def test_a_pilot_is_paid_for_only_if_the_rest_is_answered(tmp_path, options, replaced, totals):
+    """Two queries under each total. The last total is enough for both."""
+    for total in totals:
+        (folder := tmp_path / str(total)).mkdir()
+        configs = hospitals(folder, 3, total_epsilon=total, allow_local=True)
+        if replaced:
+            ask(DeployedGrid(configs), protocol="privkv", epsilon=0.001)
+        answered = 0
+        for _ in range(2):
+            before, failed = entries(folder), [True, True]
+            with suppress(RoundFailedError):
+                query = FedFreq(CODES, nodes=3, **options).collect(DeployedGrid(configs))
+                failed = [bool(past.failure) for past in query.rounds]
+            assert failed != [False, True]
+            assert len(entries(folder)) == len(before) + failed.count(False)
+            answered += not any(failed)
+        assert answered >= 1 + (total == totals[-1])
+
+
+@pytest.mark.parametrize("mode", ["whole-noise", "trust-server"])
+def test_a_second_default_query_past_the_total_costs_nothing(tmp_path, mode):
+    configs = in_mode(mode, tmp_path, total_epsilon=1.5)
+    FedFreq(CODES, nodes=4).start(DeployedGrid(configs))
+    paid = entries(tmp_path)
+    with pytest.raises(RoundFailedError, match="4 nodes: over budget"):
+        FedFreq(CODES, nodes=4).start(DeployedGrid(configs))
+    assert entries(tmp_path) == paid
+
+
+def test_an_old_local_query_does_not_make_the_number_of_users_free(tmp_path):
+    """The count costs nothing under replacement, so these rounds would never use up the total."""
+
+    def only_the_count(terms):
+        wide = {f"{cells}_variance": 1e9 for cells in ("table", "flags", "sizes")}
+        terms["parameters"].update(wide, users_variance=0.5, dispersion=1.0)
+
+    configs = hospitals(tmp_path, 3, allow_unmasked=True)  # masks would notice the edit first
+    for config in configs:
+        local = Entry("old", 0, 0, "all", "replace", 0.1, 0.1, 0.0)
+        Ledger(tmp_path / config["ledger"]).charge(local, Policy().limits)
+    for _ in range(6):
+        with suppress(RoundFailedError):
+            grid = DeployedGrid(configs, tamper=lying(only_the_count, epsilon=0.01))
+            FedFreq(CODES, nodes=3, max_items=2, aggregation="plain").collect(grid)
+    assert 6 < sum(entry.epsilon for entry in entries(tmp_path)[1:]) <= 8
+
+
+def test_a_server_cannot_fill_a_ledger_with_its_own_text(tmp_path):
+    text = "x" * 1_000_000
+    tamper = lying(lambda terms: terms.update(query=text), query=text)
+    grid = DeployedGrid(hospitals(tmp_path, 3, allow_unmasked=True), tamper=tamper)
+    with pytest.raises(RoundFailedError, match="id has at most"):
+        ask(grid, aggregation="plain")
+    site = DeployedSite(next(iter(grid.contexts.values())), Source(None, {}))
+    site.record(text.encode(), 0, 0, False)  # as for a secure sum, which needs no handshake
+    assert site.ledger.path.stat().st_size < 100_000
+
+
+@pytest.mark.parametrize(("copies", "per_cell"), [(64, 3e-8), (1, 6e-8)], ids=["sketch", "unary"])
+def test_the_longest_vector_leaves_a_deadline_well_out_of_reach(monkeypatch, copies, per_cell):
+    """Every batch of users makes a whole vector, at about ``per_cell`` seconds a cell."""
+    monkeypatch.setattr(timing, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(timing, "sleep", (waits := []).append)
+    rows, cells = 1 << 22, 10_000_000
+    for length in (0, cells):
+        with timing.Deadline(length, copies, rows):
+            pass
+    batches = sum(1 for _ in encoding.in_batches(Users.one_item_each(np.zeros(rows, int)), copies))
+    assert waits[1] - waits[0] > 3 * batches * cells * per_cell

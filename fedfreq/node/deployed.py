@@ -19,15 +19,16 @@ from fedfreq.node.site import Site
 from fedfreq.node.sources import Source
 from fedfreq.node.timing import Deadline
 from fedfreq.privacy import renyi
-from fedfreq.privacy.budget import Entry, check, check_promise, spent
+from fedfreq.privacy.budget import Entry, check, check_promise, dearest_rest
 from fedfreq.privacy.ledger import Ledger, ledger_path
 from fedfreq.privacy.policy import Policy
 from fedfreq.privacy.roster import read_roster
+from fedfreq.protocols.base import Cost
 from fedfreq.summation import Signer
 
 # A query's largest round has at least this share of its epsilon; a pilot may take the remainder.
 _MAIN_SHARE = 0.85
-_USED_UP = 0.99  # calibration leaves a little of a query's epsilon unspent
+_LONGEST_QUERY_ID = 256  # it is the only text of the server's own that a ledger keeps
 
 
 class DeployedSite(Site):
@@ -67,7 +68,7 @@ class DeployedSite(Site):
     def greet(self, handshake: HandshakeRequest) -> int:
         """Decline now what would be declined later, while no node has paid anything."""
         self.ledger.note_limits(self.policy.limits)
-        promise = self._promise(handshake, handshake.epsilon, handshake.delta, _MAIN_SHARE)
+        promise = self._promise(handshake)
         others = [entry for entry in self.ledger.entries() if entry.owner != promise.owner]
         check_promise(others, promise, self.policy.limits)
         import_module("fedfreq.data.coding")  # with Arrow, which would use up the deadline
@@ -85,18 +86,19 @@ class DeployedSite(Site):
             check(self.ledger.entries(), self._entry(config, table), self.policy.limits)
 
     def foresee(self, handshake: HandshakeRequest, config: RoundConfig) -> None:
+        """A pilot chooses the noise of the rest, so there must be room for the dearest."""
         if config.index:
             return
         first = self._entry(config, handshake.table)
-        paid = spent([first] if config.part == "all" else [])
-        if paid.epsilon < _USED_UP * handshake.epsilon:
-            left = handshake.epsilon - paid.epsilon, max(handshake.delta - paid.delta, 0)
-            rest = replace(self._promise(handshake, *left), round=1)
-            if config.part == "pilot":
-                rest = replace(rest, part="rest")
-                if not rest.delta:  # one pure round, whose divergences follow from its epsilon
-                    rest = replace(rest, divergences=(), replace_divergences=())
-            check_promise([*self.ledger.entries(), first], rest, self.policy.limits)
+        if not (rest := dearest_rest(first, Cost(handshake.epsilon, handshake.delta))):
+            return
+        past = [*self.ledger.entries(), first]
+        if config.protocol.local and config.part == "all":  # no pilot, and more may never come
+            free = renyi.least(0, 0)
+            rest = replace(rest, divergences=free, replace_divergences=free)
+            check_promise(past, rest, self.policy.limits)
+        else:
+            check(past, rest, self.policy.limits)
 
     def vector(
         self,
@@ -129,16 +131,19 @@ class DeployedSite(Site):
     def record(
         self, session: bytes, stage: int, ticket: int, binding: bool, kept: bytes = b""
     ) -> int:
-        return self.ledger.record(session + self._place().encode(), stage, ticket, binding, kept)
+        return self.ledger.record(self._session(session), stage, ticket, binding, kept)
 
     def recall(self, session: bytes) -> tuple[int, bytes]:
-        return self.ledger.recall(session + self._place().encode())
+        return self.ledger.recall(self._session(session))
 
-    def _promise(
-        self, handshake: HandshakeRequest, epsilon: float, delta: float, share: float = 1.0
-    ) -> Entry:
-        """Rounds to come at their lowest likely price, if the largest has ``share`` of epsilon."""
-        hoped = renyi.least(share * epsilon, delta)
+    def _session(self, session: bytes) -> bytes:
+        """A digest, since the server names a session and pays nothing for it."""
+        return hashlib.sha256(session + self._place().encode()).digest()
+
+    def _promise(self, handshake: HandshakeRequest) -> Entry:
+        """A query at its lowest likely price, so that none that would fit is turned away."""
+        epsilon, delta = handshake.epsilon, handshake.delta
+        hoped = renyi.least(_MAIN_SHARE * epsilon, delta)
         return Entry(
             handshake.query,
             self._pseudonym(handshake.query),
@@ -182,6 +187,8 @@ class DeployedSite(Site):
 
     def _pseudonym(self, query: str) -> int:
         """A pseudonym for one query."""
+        if len(query) > _LONGEST_QUERY_ID:
+            raise MalformedError(f"a query's id has at most {_LONGEST_QUERY_ID} characters")
         return int.from_bytes(self.ledger.key("label", query, self._place())[:7])
 
     def _place(self) -> str:

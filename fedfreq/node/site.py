@@ -42,7 +42,7 @@ class Site(ABC):
         raise NotImplementedError
 
     def foresee(self, handshake: HandshakeRequest, config: RoundConfig) -> None:  # noqa: B027
-        """Decline an admitted round if the rest of its query is sure to be declined."""
+        """Decline an admitted round unless the rest of its query is sure to fit the budget."""
 
     def vector(
         self,

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import Self
 
+from fedfreq.users import BATCH
+
 # Seconds allowed: several times what one core needs, so that a busy machine still meets them.
 _BASE = 0.25
 _PER_ROW = 4e-6  # to read, code and clean a row
 _PER_ENTRY = 2e-7  # to hash, sort and clip a row's entry in one row of a sketch
 _PER_CELL = 1e-6  # to draw a cell's noise
-_PER_BATCH_CELL = 2e-8  # to add one batch's cell to the vector
+_PER_BATCH_CELL = 1.5e-7  # to make one batch's cell, and add it to the vector
 _LEAST_ROWS = 1 << 16  # all smaller tables take the same time
 
 BATCH_ENTRIES = 1 << 20
@@ -41,8 +43,9 @@ class Deadline:
 
     def __exit__(self, *raised: object) -> None:
         rows = 1 << (max(self.rows, _LEAST_ROWS) - 1).bit_length()
-        per_entry = _PER_ENTRY + _PER_BATCH_CELL * self.cells / BATCH_ENTRIES
-        allowed = _BASE + rows * (_PER_ROW + self.copies * per_entry) + self.cells * _PER_CELL
+        batches = rows / BATCH + rows * self.copies / BATCH_ENTRIES  # either limit ends a batch
+        allowed = _BASE + rows * (_PER_ROW + self.copies * _PER_ENTRY)
+        allowed += self.cells * (_PER_CELL + batches * _PER_BATCH_CELL)
         taken = monotonic() - self._start
         while allowed < taken:
             allowed *= 2

@@ -12,10 +12,15 @@ server that picks each round after seeing the last, with L the privacy loss of t
    more share pays for what divergences leave out: a breach of the secure sum, and `renyi.CUT`.
 4. The rounds before the first with known noise are only added up, against the whole delta. All
    later ones are then one mechanism, whose budget is what those left, by addition again.
+5. A period of `Limits.days` is checked, at its last round, together with some earlier rounds.
+   Leaving those out only lowers each total, since the rounds of step 4 are the ledger's first and
+   not the period's. So a period's split of delta does not depend on when the server asks.
 
 Within one query of one table, the pilot and the rest hold different users. Given the coins, which
 do not depend on the data, a user pays for only one, so every total counts the dearer. Each round
 is priced under both adjacencies; once one protects against replacement only, all count that way.
+That price ignores the noise on the number of users, so the rounds that promise to hide it must
+also fit by themselves, priced for adding or removing a user.
 """
 
 import math
@@ -24,7 +29,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from itertools import takewhile
+from itertools import chain, takewhile
 
 import numpy as np
 
@@ -37,6 +42,7 @@ from fedfreq.summation import BREACH
 # all: enough for nine queries at the default max-delta and one at the default delta.
 _ADDITION, _FILTERS, _FAILURES = 0.91, (0.07, 0.01, 0.009), 0.001
 _SLACK = 1 + 1e-9  # rounding in sums of floats
+_USED_UP = 0.99  # calibration leaves a little of a query's epsilon unspent
 _DAY = 86_400
 MOST_REPEATS = 1000  # where `repeats` stops counting
 
@@ -101,12 +107,19 @@ def spent(entries: Sequence[Entry], adjacency: str = "") -> Cost:
     return Cost(*prices)
 
 
-def composed(entries: Sequence[Entry], delta: float) -> float:
-    """The least total epsilon under which the rounds are admitted, at a total of ``delta``."""
+def composed(entries: Sequence[Entry], delta: float, days: float = 0.0, now: str = "") -> float:
+    """The least total epsilon under which a whole ledger is admitted, at a total of ``delta``."""
     entries = counting(entries)
-    adjacency = adjacency_of(entries)
     opening = list(takewhile(lambda entry: not entry.divergences, entries))
-    later = entries[len(opening) :]
+    parts = [counting(part, days, now) for part in (opening, entries[len(opening) :])]
+    hiding = ([entry for entry in part if entry.adjacency != "replace"] for part in parts)
+    epsilon = _composed(*hiding, adjacency="add-remove", delta=delta)
+    if adjacency_of(chain(*parts)) == "replace":
+        return max(epsilon, _composed(*parts, adjacency="replace", delta=delta))
+    return epsilon
+
+
+def _composed(opening: list[Entry], later: list[Entry], *, adjacency: str, delta: float) -> float:
     first, added = spent(opening, adjacency), spent(later, adjacency)
     left = delta * _SLACK - first.delta
     totals = [added.epsilon if added.delta <= _ADDITION * left else math.inf]
@@ -127,8 +140,8 @@ def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
     query = spent([*same_query, entry])
     _require("max", "epsilon", query.epsilon, limits.query.epsilon)
     _require("max", "delta", query.delta, limits.query.delta)
-    entries = counting([*past, entry], limits.days, entry.time)
-    if math.isinf(epsilon := composed(entries, limits.total.delta)):
+    epsilon = composed([*past, entry], limits.total.delta, limits.days, entry.time)
+    if math.isinf(epsilon):
         raise RefusedError(
             f"over budget: too little is left of this node's total-delta of {limits.total.delta:g}"
         )
@@ -143,13 +156,41 @@ def check_promise(past: Sequence[Entry], promise: Entry, limits: Limits) -> None
         check(past, promise, limits)
 
 
+def dearest_rest(first: Entry, query: Cost) -> Entry | None:
+    """The most that a query's later rounds can cost, whatever its ``first`` leads to, if any come.
+
+    Every total grows with every price, so any rest fits if this one does. Pure rounds are together
+    one pure round. If the first states only a cost, the rest is taken to do the same.
+    """
+    paid = spent([first] if first.part == "all" else [])
+    if first.part == "rest" or paid.epsilon >= _USED_UP * query.epsilon:
+        return None
+    epsilon, delta = query.epsilon - paid.epsilon, max(query.delta - paid.delta, 0)
+    replacing = epsilon if first.adjacency == "replace" else renyi.most_if_replaced(epsilon, delta)
+    known = first.divergences and delta
+    return replace(
+        first,
+        round=first.round + 1,
+        part="all" if first.part == "all" else "rest",
+        epsilon=epsilon,
+        replace_epsilon=replacing,
+        delta=delta,
+        divergences=renyi.most(epsilon, delta) if known else (),
+        replace_divergences=renyi.most(replacing, delta) if known else (),
+    )
+
+
 def repeats(entries: Sequence[Entry], limits: Limits) -> int:
-    """How many more queries like the last of the ``entries`` fit, up to MOST_REPEATS."""
-    last = [entry for entry in entries if entry.owner == entries[-1].owner]
+    """How many more queries like the last that counts fit, up to MOST_REPEATS."""
+    counted, total = counting(entries, limits.days), limits.total
+    last = [entry for entry in counted if entry.owner == counted[-1].owner]
+    rest = dearest_rest(last[0], spent(last)) if last[1:] and last[0].divergences else None
 
     def too_many(count: int) -> bool:
-        more = [replace(e, pseudonym=-1 - copy) for copy in range(count) for e in last]
-        return composed([*entries, *more], limits.total.delta) > limits.total.epsilon * _SLACK
+        """A pilot is admitted only with room for its dearest rest."""
+        queries = [last] * (count - 1) + [[last[0], rest] if rest else last]
+        more = [replace(e, pseudonym=-1 - n) for n, query in enumerate(queries) for e in query]
+        return composed([*entries, *more], total.delta, limits.days) > total.epsilon * _SLACK
 
     return bisect_left(range(1, MOST_REPEATS + 1), True, key=too_many)
 

@@ -1,6 +1,7 @@
 """Renyi divergences of one round, at the orders that a ledger adds up."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,6 +18,8 @@ CUT = 2.0**-43
 _ROUND_UP = 1 + 1e-6  # far above the rounding in the masses
 # No calibrated sketch has less than this much of the divergence of normal noise, by order.
 _LEAST_OF_NORMAL = (0.95, 0.7, 0.4)
+_LARGEST_EPSILON = 100  # e^epsilon must be finite
+_LARGEST_EXPONENT = 500  # past this, `of_moves` may overflow to infinity
 
 Divergences = tuple[float, ...]
 
@@ -54,15 +57,43 @@ def of_pure(epsilon: float) -> Divergences:
 
 def least(epsilon: float, delta: float) -> Divergences:
     """A low guess for a round that will spend (epsilon, delta). No guarantee rests on it."""
-    if not (0 < epsilon < 100 and delta > 0):  # e^epsilon must be finite
+    if not (0 < epsilon < _LARGEST_EPSILON and delta > 0):
         return (0.0,) * len(ORDERS)
-    low, high = 0.0, 100.0  # the sensitivity over the deviation, for normal noise
-    for _ in range(50):
-        mu = (low + high) / 2
-        near, far = (math.erfc((epsilon / mu + s * mu / 2) / math.sqrt(2)) / 2 for s in (-1, 1))
-        low, high = (low, mu) if near - math.exp(epsilon) * far > delta else (mu, high)
-    parts = zip(ORDERS, _LEAST_OF_NORMAL, strict=True)
-    return tuple(part * min(order * low**2 / 2, epsilon) for order, part in parts)
+    mu, parts = _normal(epsilon, delta), zip(ORDERS, _LEAST_OF_NORMAL, strict=True)
+    return tuple(part * min(order * mu**2 / 2, epsilon) for order, part in parts)
+
+
+def most(epsilon: float, delta: float) -> Divergences:
+    """An upper bound for a round that will spend (epsilon, delta), whichever noise it takes.
+
+    The mean of e^((a - 1) L) is an integral over the round's curve of delta against epsilon. Up to
+    ``epsilon`` that curve is within ``delta`` of randomised response's. Past it, no noise of
+    noise.py has a heavier tail of losses than the normal noise of the same cost, which is checked
+    by test and not proved. No guarantee rests on it: the round is priced again when it comes.
+    """
+    if not (0 < epsilon < _LARGEST_EPSILON and delta > 0):
+        return (math.inf,) * len(ORDERS)
+    mu, bounds = _normal(epsilon, delta), []
+    for a, pure in zip(ORDERS, of_pure(epsilon), strict=True):
+        body, tail = (a - 1) * pure, (a - 1) * a * mu**2 / 2
+        if max(body, tail) > _LARGEST_EXPONENT:
+            bounds.append(math.inf)
+            continue
+        moment = math.exp(body) + 2 * a * delta * math.exp((a - 1) * epsilon)
+        moment += math.exp(tail) * _above(epsilon / mu - (a - 0.5) * mu)
+        bounds.append(_ROUND_UP * math.log(moment) / (a - 1))
+    return tuple(bounds)
+
+
+def most_if_replaced(epsilon: float, delta: float) -> float:
+    """The most epsilon for replacing a user, given that for adding one.
+
+    Replacing at most doubles each move, which doubles a pure epsilon and is worst for normal noise.
+    """
+    if not (0 < epsilon < _LARGEST_EPSILON and delta > 0):
+        return 2 * epsilon
+    mu = 2 * _normal(epsilon, delta)
+    return max(_least_where(lambda e: _normal_delta(e, mu) <= delta, 700), 2 * epsilon)
 
 
 def to_epsilon(divergence: float, order: int, delta: float) -> float:
@@ -73,3 +104,24 @@ def to_epsilon(divergence: float, order: int, delta: float) -> float:
     if not delta > 0:
         return math.inf
     return divergence + math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+
+
+def _normal(epsilon: float, delta: float) -> float:
+    """The sensitivity over the deviation, for normal noise that spends (epsilon, delta)."""
+    return _least_where(lambda mu: _normal_delta(epsilon, mu) > delta, 100)
+
+
+def _normal_delta(epsilon: float, mu: float) -> float:
+    return _above(epsilon / mu - mu / 2) - math.exp(epsilon) * _above(epsilon / mu + mu / 2)
+
+
+def _above(deviations: float) -> float:
+    return math.erfc(deviations / math.sqrt(2)) / 2
+
+
+def _least_where(holds: Callable[[float], bool], high: float) -> float:
+    low = 0.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high

@@ -70,15 +70,15 @@ def ledger(
         table.append([*named, *figures, adjacency_of(rounds)])
     print("\n".join(aligned(table)))
     limits = (noted := Ledger(path).limits()) or Policy().limits
-    entries, budget = counting(entries, limits.days), limits.total
-    total, used = spent(entries), composed(entries, budget.delta)
+    counted, budget = counting(entries, limits.days), limits.total
+    total, used = spent(counted), composed(entries, budget.delta, limits.days)
     period = f"in any {limits.days:g} days" if limits.days else "for ever"
     origin = "as set at the last query" if noted else "the default"
-    print(f"Total: epsilon {total.epsilon:.3f}, delta {total.delta:.2g} ({adjacency_of(entries)})")
+    print(f"Total: epsilon {total.epsilon:.3f}, delta {total.delta:.2g} ({adjacency_of(counted)})")
     print(f"Budget: epsilon {budget.epsilon:g}, delta {budget.delta:g}, {period} ({origin})")
     print(f"Used: epsilon {used:.3f}, by the tightest composition")
     left = f"Left: epsilon {max(budget.epsilon - used, 0):.3f}"
-    if entries:
+    if counted:
         more = repeats(entries, limits)
         left += f", enough for {more:,}{'+' * (more == MOST_REPEATS)} more like the last query"
     print(left)
