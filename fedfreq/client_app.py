@@ -73,7 +73,7 @@ def _handler(
             return Message(wrap({"body": body}), reply_to=message)
         except (RefusedError, MalformedError) as error:
             if not isinstance(context, HostedContext):
-                logging.getLogger("flwr").warning("fedfreq refused a request: %s", error)
+                logging.getLogger("flwr").warning("fedfreq refused a request: %r", str(error))
             return Message(refusal(str(error)), reply_to=message)
         except Exception:
             # Flower would send the exception's text to the server, and it may quote the data.

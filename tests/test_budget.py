@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from dp_accounting.pld.privacy_loss_distribution import from_two_probability_mass_functions
 from dp_accounting.rdp.rdp_privacy_accountant import compute_epsilon
+from fleets import CODES, DeployedGrid, hospitals
 from scipy import stats
 from scipy.special import ive, logsumexp
 
-from fedfreq.errors import RefusedError
+from fedfreq.errors import RefusedError, RoundFailedError
 from fedfreq.privacy import budget, renyi
 from fedfreq.privacy.accounting import Moves
 from fedfreq.privacy.budget import Entry, check, check_promise, composed, dearest_rest, repeats
@@ -20,6 +21,7 @@ from fedfreq.privacy.noise import odds
 from fedfreq.privacy.policy import Policy
 from fedfreq.protocols.base import Cost
 from fedfreq.protocols.sketch.protocol import Sketch
+from fedfreq_strategies import FedFreq
 
 LIMITS = Policy().limits
 REACH = 400
@@ -180,3 +182,13 @@ def test_room_for_the_dearest_rest_loses_nothing_against_addition(epsilon, delta
         past.append(first := replace(pilot, query=query))
         check(past, dearest_rest(first, Cost(epsilon, delta)), LIMITS)
         past.append(replace(rest, query=query, round=1))
+
+
+@pytest.mark.parametrize("options", [{"max_items": 1}, {"max_items": 16}, {}])
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_total_of_exactly_so_many_default_queries_admits_them(tmp_path, queries, options):
+    configs = hospitals(tmp_path, 1, 50, total_epsilon=float(queries), total_delta=queries * 1e-6)
+    for _ in range(queries):
+        FedFreq(CODES, nodes=1, **options).start(DeployedGrid(configs))
+    with pytest.raises(RoundFailedError, match="over budget"):
+        FedFreq(CODES, nodes=1, **options).start(DeployedGrid(configs))

@@ -41,6 +41,7 @@ from fedfreq.summation import BREACH
 # Shares of delta. A filter's epsilon grows only as the log of its share, so addition keeps nearly
 # all: enough for nine queries at the default max-delta and one at the default delta.
 _ADDITION, _FILTERS, _FAILURES = 0.91, (0.07, 0.01, 0.009), 0.001
+_USUAL_DELTA = 1e-6  # that of a default query, whose epsilon is 1
 _SLACK = 1 + 1e-9  # rounding in sums of floats
 _USED_UP = 0.99  # calibration leaves a little of a query's epsilon unspent
 _DAY = 86_400
@@ -83,6 +84,14 @@ class Limits:
     allow_noiseless: bool = False
     days: float = 0.0
 
+    @property
+    def filters(self) -> bool:
+        """Whether delta can spare the filters' share. If not, addition has all of it.
+
+        It cannot where usual queries would run out of delta before they run out of epsilon.
+        """
+        return _ADDITION * self.total.delta >= _USUAL_DELTA * self.total.epsilon
+
 
 def adjacency_of(entries: Iterable[Entry]) -> str:
     return "replace" if any(entry.adjacency == "replace" for entry in entries) else "add-remove"
@@ -107,23 +116,27 @@ def spent(entries: Sequence[Entry], adjacency: str = "") -> Cost:
     return Cost(*prices)
 
 
-def composed(entries: Sequence[Entry], delta: float, days: float = 0.0, now: str = "") -> float:
+def composed(
+    entries: Sequence[Entry], delta: float, days: float = 0.0, now: str = "", filters: bool = True
+) -> float:
     """The least total epsilon under which a whole ledger is admitted, at a total of ``delta``."""
     entries = counting(entries)
     opening = list(takewhile(lambda entry: not entry.divergences, entries))
     parts = [counting(part, days, now) for part in (opening, entries[len(opening) :])]
     hiding = ([entry for entry in part if entry.adjacency != "replace"] for part in parts)
-    epsilon = _composed(*hiding, adjacency="add-remove", delta=delta)
+    epsilon = _composed(*hiding, adjacency="add-remove", delta=delta, filters=filters)
     if adjacency_of(chain(*parts)) == "replace":
-        return max(epsilon, _composed(*parts, adjacency="replace", delta=delta))
+        return max(epsilon, _composed(*parts, adjacency="replace", delta=delta, filters=filters))
     return epsilon
 
 
-def _composed(opening: list[Entry], later: list[Entry], *, adjacency: str, delta: float) -> float:
+def _composed(
+    opening: list[Entry], later: list[Entry], *, adjacency: str, delta: float, filters: bool
+) -> float:
     first, added = spent(opening, adjacency), spent(later, adjacency)
     left = delta * _SLACK - first.delta
-    totals = [added.epsilon if added.delta <= _ADDITION * left else math.inf]
-    if len(later) * (BREACH + renyi.CUT) <= _FAILURES * left:
+    totals = [added.epsilon if added.delta <= (_ADDITION if filters else 1) * left else math.inf]
+    if filters and len(later) * (BREACH + renyi.CUT) <= _FAILURES * left:
         sums = _total(later, lambda entry: _divergences(entry, adjacency), len(renyi.ORDERS))
         totals += map(renyi.to_epsilon, sums, renyi.ORDERS, (share * left for share in _FILTERS))
     return first.epsilon + max(min(totals), 0)
@@ -140,7 +153,7 @@ def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
     query = spent([*same_query, entry])
     _require("max", "epsilon", query.epsilon, limits.query.epsilon)
     _require("max", "delta", query.delta, limits.query.delta)
-    epsilon = composed([*past, entry], limits.total.delta, limits.days, entry.time)
+    epsilon = composed([*past, entry], limits.total.delta, limits.days, entry.time, limits.filters)
     if math.isinf(epsilon):
         raise RefusedError(
             f"over budget: too little is left of this node's total-delta of {limits.total.delta:g}"
@@ -190,7 +203,10 @@ def repeats(entries: Sequence[Entry], limits: Limits) -> int:
         """A pilot is admitted only with room for its dearest rest."""
         queries = [last] * (count - 1) + [[last[0], rest] if rest else last]
         more = [replace(e, pseudonym=-1 - n) for n, query in enumerate(queries) for e in query]
-        return composed([*entries, *more], total.delta, limits.days) > total.epsilon * _SLACK
+        return (
+            composed([*entries, *more], total.delta, limits.days, filters=limits.filters)
+            > total.epsilon * _SLACK
+        )
 
     return bisect_left(range(1, MOST_REPEATS + 1), True, key=too_many)
 

@@ -71,7 +71,8 @@ def ledger(
     print("\n".join(aligned(table)))
     limits = (noted := Ledger(path).limits()) or Policy().limits
     counted, budget = counting(entries, limits.days), limits.total
-    total, used = spent(counted), composed(entries, budget.delta, limits.days)
+    total = spent(counted)
+    used = composed(entries, budget.delta, limits.days, filters=limits.filters)
     period = f"in any {limits.days:g} days" if limits.days else "for ever"
     origin = "as set at the last query" if noted else "the default"
     print(f"Total: epsilon {total.epsilon:.3f}, delta {total.delta:.2g} ({adjacency_of(counted)})")
