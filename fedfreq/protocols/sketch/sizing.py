@@ -20,6 +20,7 @@ _PLANNED_LOSS = 0.4  # the part of a target that the loss may be, since one item
 _UNSEEN_LOSS = 4.5  # deviations
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
 _SHORTFALL = 1.2  # the decoder's error over the forecast, which takes the prior as known
+_LEARNING = 128  # the cells that learning the prior costs, which tells in a small table
 _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
 _CLIFF = 1.7
@@ -108,7 +109,7 @@ class Sizer:
         forecasts = [Forecast(workload, self.schedule, dense) for workload in workloads]
 
         def holds(sketch: CountSketch, margin: float, limit: float) -> bool:
-            narrower = replace(sketch, width=round(sketch.width / margin))
+            narrower = replace(sketch, width=round(sketch.width / margin - _LEARNING / sketch.rows))
             return bool(
                 np.mean([forecast.within(narrower)(limit) for forecast in forecasts]) >= SURE
             )
