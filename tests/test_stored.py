@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from fedfreq.privacy.budget import composed
 from fedfreq.privacy.ledger import Ledger, spent
 from fedfreq.results.files import read_result
 from fedfreq_simulations import run, sweep, write_report
@@ -13,10 +14,12 @@ from fedfreq_strategies import decode
 
 
 @pytest.fixture
-def stored(tmp_path):
-    return shutil.copytree(Path(__file__).parent / "stored/format-1", tmp_path / "stored")
+def stored(tmp_path, request):
+    folder = Path(__file__).parent / f"stored/format-{getattr(request, 'param', 1)}"
+    return shutil.copytree(folder, tmp_path / "stored")
 
 
+@pytest.mark.parametrize("stored", [1, 2], indirect=True)
 @pytest.mark.parametrize("name", ["direct", "hashed", "privkvm", "pckv"])
 def test_a_run_opens_and_its_sums_still_mean_the_same(stored, name):
     table, info = read_result(stored / name)
@@ -33,6 +36,16 @@ def test_a_ledger_keeps_every_entry(stored):
     entries = Ledger(stored / "ledger.sqlite").entries()
     assert len(entries) == 7
     assert spent(entries).epsilon == pytest.approx(5.505, abs=1e-3)
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+def test_a_ledger_keeps_its_divergences_and_limits(stored):
+    ledger = Ledger(stored / "ledger.sqlite")
+    entries = ledger.entries()
+    assert len(entries) == 7
+    assert all(entry.divergences for entry in entries)
+    assert ledger.limits().total.epsilon == 20
+    assert composed(entries, ledger.limits().total.delta) == pytest.approx(5.7205, abs=1e-3)
 
 
 def test_a_sweep_opens(stored):
