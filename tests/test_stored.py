@@ -42,8 +42,7 @@ def test_a_ledger_keeps_every_entry(stored):
 def test_a_ledger_keeps_its_divergences_and_limits(stored):
     ledger = Ledger(stored / "ledger.sqlite")
     entries = ledger.entries()
-    assert len(entries) == 7
-    assert all(entry.divergences for entry in entries)
+    assert [len(entry.divergences) for entry in entries] == [3] * 3 + [0] * 4  # sketch, then local
     assert ledger.limits().total.epsilon == 20
     assert composed(entries, ledger.limits().total.delta) == pytest.approx(5.7205, abs=1e-3)
 
