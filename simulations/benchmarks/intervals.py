@@ -83,7 +83,7 @@ def measure(groups: list[Group], runs: int, values: bool, **options: Any) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--protocol", default="sketch")
     parser.add_argument("--epsilon", default="1")
     options = vars(parser.parse_args())
