@@ -9,6 +9,7 @@ import itertools
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ USERS, TARGET, WORDS = 15_000, 0.001, 150_868
 CLASSIC_ROWS = (3, 5, 7, 11, 15, 21, 31, 41)
 
 
-def runs(source: Source, count: int, **options: Any) -> Iterator[dict[str, Any]]:
-    for seed in range(count):
+def runs(source: Source, count: int, first: int = 0, **options: Any) -> Iterator[dict[str, Any]]:
+    for seed in range(first, first + count):
         info = shortcut.run(source[0], **(source[1] | options), seed=seed).info
         cells = info["rows"] and info["rows"] * info["width"]
         yield info | {"error": info["simulation"]["error"]["max_error"], "cells": cells}
@@ -106,13 +107,15 @@ def promise(shapes: dict[str, Source], hospital: Source) -> None:
     for name, (source, settings) in cases.items():
         entries = []
         for setting in settings:
-            try:
-                infos = list(runs(source, 20, **setting))
-            except InputError:
-                entries.append("refused")
-                continue
+            infos = []
+            for seed in range(20):
+                with suppress(InputError):
+                    infos += runs(source, 1, seed, **setting)
             held = sum(info["error"] <= setting["target_error"] for info in infos)
-            entries.append(f"{held}, {median(infos, 'cells'):,.0f} cells")
+            of = f" of {len(infos)}" if len(infos) < 20 else ""
+            entries.append(
+                f"{held}{of}, {median(infos, 'cells'):,.0f} cells" if infos else "refused"
+            )
         print(f"| {name} | {' | '.join(entries)} |", flush=True)
 
 

@@ -31,6 +31,8 @@ _UNNOTICED = 0.1  # an error this part of the top count's own sampling deviation
 _DENSE_WORTH = 2, 4  # times the cells of a hashed table, under normal and under Laplace noise
 _WIDTH_STEP = 1.03  # the search for a width stops within this ratio
 _FEWER_ROWS = (5, 3)  # with one or two, items that share all their cells cannot be told apart
+# In three rows the decoder now and then swaps items of like counts, which no forecast here covers.
+_FEWEST_SURE_ROWS = 5
 
 Build = Callable[[int, int, int], CountSketch]
 """The noised sketch for (rows, width, bound), which is dense if that takes no more cells."""
@@ -127,8 +129,8 @@ class Sizer:
         reachable = min(max(reachable, loss / self.workload.users), 1.0)
         if reachable > target:
             return dense, reachable
-        # Where noise is what limits the accuracy, the fewest rows may succeed in fewer cells.
-        fewer = [min(_FEWER_ROWS)] if self.may_drop_rows and dense.table_variance else []
+        # Where noise is what limits the accuracy, fewer rows may succeed in fewer cells.
+        fewer = [_FEWEST_SURE_ROWS] if self.may_drop_rows and dense.table_variance else []
         found = dense
         for rows in (*fewer, self.rows):
             cells = found.rows * found.width - 1
