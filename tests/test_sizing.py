@@ -169,6 +169,12 @@ def test_a_target_is_met_by_a_small_sketch(shape, options):
     assert max(cells(sums) for sums, _ in runs) < ITEMS / 2
 
 
+def test_a_target_of_one_count_among_many_like_counts_gets_rows_that_tell_them_apart():
+    sums, error = query(1.0 * (LONG <= 2000), one_each(150_000), cohorts=3, target_error=0.0005)
+    assert sums[-1].protocol.rows >= 5
+    assert error <= 0.0005
+
+
 def test_easy_data_gets_a_smaller_sketch():
     easy, hard = (
         cells(query(SHAPES[shape], one_each(10_000), epsilon="inf", target_error=0.001)[0])
