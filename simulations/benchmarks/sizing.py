@@ -107,7 +107,7 @@ def promise(shapes: dict[str, Source], hospital: Source) -> None:
     for name, (source, settings) in cases.items():
         entries = []
         for setting in settings:
-            infos = []
+            infos: list[dict[str, Any]] = []
             for seed in range(20):
                 with suppress(InputError):
                     infos += runs(source, 1, seed, **setting)
