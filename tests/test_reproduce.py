@@ -57,6 +57,7 @@ def test_all_runs_what_it_has_data_for(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # Ray, if chosen, leaves its log files open
 def test_every_quick_study_runs_and_the_joint_decoder_beats_the_median(tmp_path):
     rows = [f"{user},{user % 7},{2 + user % 9}" for user in range(2000)]
     (tmp_path / "clothing.csv").write_text("\n".join(["user,key,value", *rows]))
