@@ -9,6 +9,7 @@ from fedfreq.errors import FedfreqError, InputError
 from fedfreq_simulations.cli.shared import progress_bar
 
 if TYPE_CHECKING:
+    from fedfreq_simulations.report.script import ScriptResult
     from fedfreq_simulations.studies.store import Sweep
 
 Quick = Annotated[bool, typer.Option("--quick", help="Run the study's small form.")]
@@ -88,7 +89,7 @@ def reproduce(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(help="The output folder of a run or a sweep.")],
+    folder: Annotated[Path, typer.Argument(help="The output folder of a run or a study.")],
 ) -> None:
     """Write report.html and its figures again, from what the folder holds."""
     from fedfreq_simulations.report import write_report
@@ -106,8 +107,8 @@ def _named(inputs: list[str] | None) -> dict[str, str]:
     return named
 
 
-def _finish(results: list["Sweep"]) -> None:
+def _finish(results: list["Sweep | ScriptResult"]) -> None:
     for result in results:
         print(f"Written: {result.folder / 'report.html'}")
-    if any(result.failures for result in results):
+    if any(getattr(result, "failures", None) for result in results):
         raise FedfreqError("some trials failed; the rest are saved, and --resume tries those again")

@@ -1,4 +1,4 @@
-"""report.html: one file that works offline, for a run or for a sweep."""
+"""report.html: one file that works offline, for a run or for a study."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,12 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     if (home / RUN).exists():
         from fedfreq_simulations.report.run import run_page as page
     elif (home / "study.json").exists():
-        from fedfreq_simulations.report.sweep import sweep_page as page
+        from fedfreq_simulations.studies.store import read_manifest
+
+        if "script" in read_manifest(home):
+            from fedfreq_simulations.report.script import script_page as page
+        else:
+            from fedfreq_simulations.report.sweep import sweep_page as page
     else:
         raise InputError(f"{home} holds no run and no sweep")
     text = page(home)
