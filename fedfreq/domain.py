@@ -1,10 +1,10 @@
-"""The public list of possible items, with the range of each item's values."""
+"""What is public about a query's data: the possible items, their ranges, and the groups."""
 
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -12,18 +12,26 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-from fedfreq.arrays import Floats, Words
+from fedfreq.arrays import Floats, Ints, Words
+from fedfreq.breakdown import Breakdown
 from fedfreq.errors import InputError
 
 MAX_ITEMS = 5_000_000
+DISCOVER, FROM_DATA = "discover", "data"  # what --domain takes in place of a list
+FREQUENCY = "frequency"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Domain:
-    """Items as text. ``ranges`` is (items, 2), low and high, or None when there are no values."""
+    """Items as text. ``ranges`` is (items, 2), low and high, or None when there are no values.
+
+    ``statistic`` names what is asked about the items, and ``breakdown`` within which groups.
+    """
 
     items: tuple[str, ...]
     ranges: Floats | None = None
+    statistic: str = FREQUENCY
+    breakdown: Breakdown | None = None
 
     @classmethod
     def of(cls, items: Iterable[object], value_range: ArrayLike | None = None) -> Self:
@@ -43,8 +51,19 @@ class Domain:
         return cls(names, ranges)
 
     @classmethod
+    def unlisted(cls, value_range: ArrayLike | None = None) -> Self:
+        """Any string may be an item. It counts as the longest of lists, and has one range."""
+        return replace(cls.of([DISCOVER], value_range), items=())
+
+    @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        return cls.of(*json.loads(data))
+        items, ranges, *asked = json.loads(data)
+        domain = cls.of(items, ranges) if items else cls.unlisted(ranges)
+        if not asked:
+            return domain
+        statistic, by = asked
+        breakdown = by and Breakdown(str(by[0]), tuple(map(str, by[1])), tuple(map(float, by[2])))
+        return replace(domain, statistic=str(statistic), breakdown=breakdown or None)
 
     @cached_property
     def as_bytes(self) -> bytes:
@@ -52,6 +71,8 @@ class Domain:
         if ranges is not None and (ranges == ranges[0]).all():
             ranges = ranges[0]
         fields = [self.items, None if ranges is None else ranges.tolist()]
+        if self.breakdown or self.statistic != FREQUENCY:
+            fields += [self.statistic, self.breakdown and astuple(self.breakdown)]
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @cached_property
@@ -62,20 +83,35 @@ class Domain:
     def fingerprints(self) -> Words:
         """(items,) hashes of the items' text, the same on every machine."""
         hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, self.items))
-        return np.fromiter(hashes, np.uint64, len(self))
+        return np.fromiter(hashes, np.uint64, len(self.items))
 
     @property
     def has_values(self) -> bool:
         return self.ranges is not None
 
-    def unscale(self, scaled: Floats) -> Floats:
-        """Turn (items,) values in [-1, 1] into the user's units."""
+    @property
+    def listed(self) -> bool:
+        return bool(self.items)
+
+    @property
+    def groups(self) -> int:
+        """How many groups there are; 0 without a breakdown."""
+        return len(self.breakdown or ())
+
+    def range_of(self, item: Ints) -> tuple[Floats, Floats]:
+        """The lowest and the highest value of the items at these positions."""
         assert self.ranges is not None
-        low, high = self.ranges.T
+        item = item if self.listed else np.zeros_like(item)
+        return self.ranges[:, 0][item], self.ranges[:, 1][item]
+
+    def unscale(self, scaled: Floats, item: Ints | None = None) -> Floats:
+        """Turn values in [-1, 1] into the user's units: one for each item, or those of ``item``."""
+        low, high = self.range_of(np.arange(len(scaled)) if item is None else item)
         return np.asarray(low + (scaled + 1) / 2 * (high - low))
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self.items) or MAX_ITEMS
 
     def __repr__(self) -> str:
-        return f"Domain({len(self):,} items{', with values' if self.has_values else ''})"
+        items = f"{len(self):,} items" if self.listed else "any strings"
+        return f"Domain({items}{', with values' if self.has_values else ''})"

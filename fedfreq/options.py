@@ -88,6 +88,13 @@ class Options:
     dropout: float = _option(
         float, 0.0, "Simulation", "Chance that a node drops out of a round.", low=0, high=1
     )
+    attack: str | None = _option(
+        str, None, "Simulation", "What fake users send: random, input, maximal or module:name."
+    )
+    attackers: float | None = _option(
+        float, None, "Simulation", "Share of all users who are fake.", low=0, high=0.9
+    )
+    targets: str | None = _option(str, None, "Simulation", "Items that fake users promote: a,b.")
     engine: str = _option(
         str, "auto", "Simulation", "Where the nodes run.", choices=("auto", "ray", "local")
     )

@@ -1,6 +1,6 @@
 """A batch of users and what they hold, in the form that encoders read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -26,6 +26,9 @@ class Users:
     missing: (pairs,) whether it had no usable value, and has 0 in its place; None if none is so
     count:   (users,) how many identical users each stands for, or None for one each.
              ``batches`` spells them out, so an encoder never meets it.
+    names:   without a list of items, the node's own strings, which ``item`` then indexes
+    group:   (users,) in a breakdown, each user's group; -1 for a user in none, who holds nothing
+    tier:    (users,) a further class of each user, from 0, which the counters tell apart
     """
 
     key: Words
@@ -36,6 +39,9 @@ class Users:
     clipped: Bools | None = None
     count: Ints | None = None
     missing: Bools | None = None
+    names: Sequence[str] | None = None
+    group: Ints | None = None
+    tier: Ints | None = None
 
     @classmethod
     def one_item_each(cls, item: Ints, value: Floats | None = None) -> Self:
@@ -74,6 +80,18 @@ class Users:
         pairs = np.repeat(self.start[index] - start[:-1], sizes) + np.arange(start[-1])
         return self._select(index, start, pairs)
 
+    def having(self, keep: Bools) -> Self:
+        """The same users, with the pairs in the (pairs,) mask alone."""
+        sizes = np.bincount(self.owner[keep], minlength=len(self))
+        return self._select(slice(None), _offsets(sizes), keep)
+
+    def only(self, keep: Bools) -> Self:
+        """As ``having``, but the other pairs count as ``outside``."""
+        if keep.all():
+            return self
+        kept = self.having(keep)
+        return replace(kept, outside=self.outside + self.sizes - kept.sizes)
+
     def capped(self, bound: int | Ints, rng: np.random.Generator) -> Self:
         """Keep at most ``bound`` pairs of each user, drawn uniformly. It may be (users,)."""
         kept = np.minimum(self.sizes, bound)
@@ -109,6 +127,9 @@ class Users:
             None if self.clipped is None else self.clipped[pairs],
             None if self.count is None else self.count[users],
             None if self.missing is None else self.missing[pairs],
+            self.names,
+            None if self.group is None else self.group[users],
+            None if self.tier is None else self.tier[users],
         )
 
 

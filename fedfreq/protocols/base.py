@@ -45,6 +45,7 @@ class Setting:
     variance_inflation: a round's noise variance with no dropouts, over the accounted one
     single_item:        the data's layout gives each user one row, so a bound of 1 loses nothing
     pilot_asks_all:     a pilot asks the users of every cohort, so its cost adds to theirs
+    groups, tiers:      how many values ``Users.group`` and ``Users.tier`` take: 0 and 1 if unused
     """
 
     options: SimpleNamespace
@@ -54,6 +55,8 @@ class Setting:
     variance_inflation: float = 1.0
     single_item: bool = False
     pilot_asks_all: bool = False
+    groups: int = 0
+    tiers: int = 1
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,10 @@ class Estimate:
     Frequencies are shares of ``users``: everyone in the sums, the pilot included. Means are
     scaled to [-1, 1]. Intervals are 95%. At most 5% of the items ``detected`` are held by nobody.
     ``facts`` go to run.json, and ``warnings`` are shown above the results.
+
+    A protocol that discovers its ``items`` names them, and the arrays follow that order. In a
+    breakdown the arrays run through the items once for each group, and a frequency is a share of
+    that group's users, of whom there are (groups,) ``group_users``.
     """
 
     users: float
@@ -101,6 +108,18 @@ class Estimate:
     facts: Mapping[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     detected: Bools | None = None
+    items: tuple[str, ...] | None = None
+    group_users: Floats | None = None
+
+    @classmethod
+    def of_groups(cls, each: Sequence[Self], users: float) -> Self:
+        """Join the estimates for each group of a breakdown, among so many users in all."""
+        arrays: dict[str, Any] = {
+            name: np.concatenate([getattr(group, name) for group in each])
+            for name, value in vars(each[0]).items()
+            if isinstance(value, np.ndarray)
+        }
+        return cls(users, **arrays, group_users=np.array([group.users for group in each]))
 
 
 Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
@@ -145,6 +164,15 @@ class Protocol(ABC):
 
     local: ClassVar[bool] = False
     """Each user's own report is private, so the vector needs neither noise nor masks."""
+
+    discovers: ClassVar[bool] = False
+    """It needs no list: its domain is ``Domain.unlisted``, and its users bring their ``names``."""
+
+    breaks_down: ClassVar[bool] = False
+    """It counts each of a setting's ``groups`` apart."""
+
+    measure: ClassVar[Callable[..., Any] | None] = None
+    """Like an estimator with ``only``, but gives `Measured`. Totals and distributions need it."""
 
     options: ClassVar[Mapping[str, Option]] = {}
     """The protocol's own options, by their names with underscores."""
@@ -239,6 +267,11 @@ class Protocol(ABC):
     def facts(self) -> Mapping[str, Any]:
         """The settings as resolved, for run.json: rows, width, max_items and the like."""
         return {}
+
+    def as_options(self) -> Mapping[str, Any]:
+        """The protocol's own options that give this round's bound and sizes, with no pilot."""
+        bound = self.facts().get("max_items")
+        return {"max_items": bound} if bound and "max_items" in self.options else {}
 
     def layout(self, most_users: int | None, inflation: float) -> Layout:
         """The report's size: the fewest bits that hold the users under the inflated noise."""

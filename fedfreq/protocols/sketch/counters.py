@@ -8,23 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from fedfreq.arrays import Floats
+from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import PILOT, RoundSum
-from fedfreq.protocols.bounding import TOPS
+from fedfreq.protocols.bounding import TOPS, overflow_weight
 from fedfreq.protocols.flags import CLEAR, NOTABLE, WARNINGS
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import Losses
+from fedfreq.protocols.measurements import Stratum
 from fedfreq.protocols.sketch.mechanism import CountSketch
 
 _FEW_USERS = 4.0  # deviations of their own count
 _MOST = 2.5  # deviations above the count, for a limit on the number of users
 
+Sums = Sequence[RoundSum[CountSketch]]
+
 
 @dataclass(frozen=True, eq=False)
 class Counters:
-    """The counters of some rounds, added up. Each ``*_sd`` is the noise in one such number."""
+    """The counters of some rounds, added up. Each ``*_sd`` is the noise in one such number.
 
-    sums: Sequence[RoundSum[CountSketch]]
+    The users and their loss are those of one ``group``, if it is given. The flags and the
+    contribution histogram are always everyone's.
+    """
+
+    sums: Sums
+    group: int | None = None
+
+    def by_group(self) -> list["Counters"]:
+        """One for each group, or these counters without a breakdown."""
+        return [Counters(self.sums, group) for group in range(self.sketch.groups)] or [self]
 
     @property
     def sketch(self) -> CountSketch:
@@ -54,6 +66,10 @@ class Counters:
             return Histogram.within(self.sketch.domain_size, TOPS, users, sd)
         outside, sd = self._total("outside"), self._sd("flags_variance")
         inside = self.users - outside * (outside > CLEAR * sd)
+        if self.group is None:
+            inside -= self.ungrouped * (self.ungrouped > CLEAR * self._sd("strata_variance"))
+        else:  # any part of those outside the domain may be in this group
+            inside, sd = self.users, math.hypot(sd, outside * (outside > CLEAR * sd))
         return Histogram(TOPS[:1], np.array([inside]), math.hypot(sd, self.users_sd))
 
     @cached_property
@@ -64,10 +80,23 @@ class Counters:
             return None
         if not sketch.extended:
             return Losses.of_histogram(sketch.bound, users, self.histogram)
-        # Each row has a copy of the overflow counter.
-        overflows = sum(s.total[s.protocol.parts["overflow"]].mean() for s in self.sums)
-        return Losses.of_overflows(
-            sketch.bound, users, self.histogram, overflows, math.sqrt(self.noise)
+        overflows = self._overflows
+        sd = math.sqrt(self.noise * overflows.size)
+        return Losses.of_overflows(sketch.bound, users, self.histogram, overflows.sum(), sd)
+
+    @property
+    def ungrouped(self) -> float:
+        """The users who are in none of the groups."""
+        cells = (s.total[s.protocol.parts["strata"]][-1] for s in self.sums if s.protocol.groups)
+        return float(sum(cells))
+
+    def stratum(self, scale: float) -> Stratum:
+        sketch, weight = self.sketch, overflow_weight(self.sketch.bound)
+        tiers = np.sum([_strata(s)[self.group or 0] for s in self.sums], axis=0)
+        losses = weight * self._overflows.ravel() if self.losses else np.zeros(sketch.tiers)
+        return Stratum(
+            *(self.users, self.users_sd, scale, self.losses),
+            *(tiers, self._sd("strata_variance"), losses, weight * math.sqrt(self.noise)),
         )
 
     def users_by_round(self) -> Floats:
@@ -75,7 +104,7 @@ class Counters:
 
         Rounds are weighed by their users, and noise in those weights would bias every count down.
         """
-        users, variance = np.array([_users(s) for s in self.sums]).T
+        users, variance = np.array([_users(s, self.group) for s in self.sums]).T
         main = np.array([s.cohort != PILOT for s in self.sums])
         if main.sum() > 1 and (seen := users[main].var(ddof=1)):
             mean, real = users[main].mean(), max(1 - variance[main].mean() / seen, 0)
@@ -90,12 +119,18 @@ class Counters:
         return {"pairs_left_out": self.losses.left_out(), "loss_share": loss}
 
     def facts(self) -> dict[str, Any]:
-        return {f"{flag}_share": self._share(flag) for flag in self._flags}
+        facts = {f"{flag}_share": self._share(flag) for flag in self._flags}
+        if self.sketch.groups:
+            facts["users_in_no_group"] = max(round(self.ungrouped), 0)
+        return facts
 
     def warnings(self) -> tuple[str, ...]:
         least = max(NOTABLE * self.users, CLEAR * self._sd("flags_variance"))
         raised = (flag for flag in self._flags if self._total(flag) > least)
         found = [f"About {self._share(flag):.0%} {WARNINGS[flag]}" for flag in raised]
+        if self.ungrouped > max(NOTABLE * self.users, CLEAR * self._sd("strata_variance")):
+            share = min(self.ungrouped / self.users, 1)
+            found.append(f"About {share:.0%} of the users are in none of the groups.")
         if self.users < _FEW_USERS * self.users_sd:
             found.insert(0, "There are too few users to stand out from the noise at this epsilon.")
         return tuple(found)
@@ -107,7 +142,15 @@ class Counters:
     @cached_property
     def _users(self) -> list[float]:
         """The count and its variance."""
-        return list(map(float, np.sum([_users(s) for s in self.sums], axis=0)))
+        return list(map(float, np.sum([_users(s, self.group) for s in self.sums], axis=0)))
+
+    @cached_property
+    def _overflows(self) -> Floats:
+        """(groups, tiers). Each row has a copy of each counter."""
+        shape, asked = (self.sketch.blocks, self.sketch.tiers, -1), self.group
+        each = (s.total[s.protocol.parts["overflow"]].reshape(shape) for s in self.sums)
+        which = slice(None) if asked is None else slice(asked, asked + 1)
+        return np.asarray(sum(cells[which].mean(axis=-1) for cells in each))
 
     def _total(self, part: str) -> float:
         return float(sum(s.total[s.protocol.parts[part]].sum() for s in self.sums))
@@ -121,11 +164,27 @@ class Counters:
         return min(max(self._total(flag) / self.users, 0.0), 1.0)
 
 
-def _users(ended: RoundSum[CountSketch]) -> tuple[float, float]:
+def _strata(ended: RoundSum[CountSketch]) -> Ints:
+    """(groups, tiers) a round's users."""
+    sketch = ended.protocol
+    cells = ended.total[sketch.parts["strata" if sketch.stratified else "users"]]
+    return cells[: sketch.blocks * sketch.tiers].reshape(sketch.blocks, -1)
+
+
+def _users(ended: RoundSum[CountSketch], group: int | None) -> tuple[float, float]:
     """A round's users and the variance of that. With padding, the table counts them again."""
-    sketch, counted = ended.protocol, float(ended.total[0])
-    if sketch.count_variance < sketch.users_variance:
-        cells = [ended.total[sketch.parts[part]] for part in ("table", "overflow", "padding")]
-        again = sum(map(np.sum, cells)) / sketch.contributions
-        counted += (again - counted) * (1 - sketch.count_variance / sketch.users_variance)
-    return counted, sketch.count_variance * ended.variance_inflation
+    sketch, total = ended.protocol, ended.total
+    which = slice(None) if group is None else slice(group, group + 1)
+    users, variance = _strata(ended)[which].sum(axis=1).astype(float), sketch.count_variance
+    if weight := variance / sketch.recount_variance:
+        parts = (total[sketch.parts[part]] for part in ("table", "overflow", "padding"))
+        again = sum(cells.reshape(sketch.blocks, -1)[which].sum(axis=1) for cells in parts)
+        users += weight * (again / sketch.contributions - users)
+    counted, variance = float(users.sum()), variance * len(users)
+    if group is None and sketch.stratified:
+        if sketch.groups:
+            counted += float(total[sketch.parts["strata"]][-1])
+            variance += sketch.strata_variance
+        weight = variance and variance / (variance + sketch.users_variance)
+        counted, variance = counted + weight * (total[0] - counted), variance * (1 - weight)
+    return counted, variance * ended.variance_inflation

@@ -1,7 +1,6 @@
 """Decodes all slots and all rounds jointly: from the sums to a measurement of each count."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,14 +11,12 @@ from fedfreq.privacy.noise import fourth_cumulant
 from fedfreq.protocols.base import RoundSum
 from fedfreq.protocols.bounding import overflow_weight
 from fedfreq.protocols.sketch.clipping import clip_gain
-from fedfreq.protocols.sketch.counters import Counters
+from fedfreq.protocols.sketch.counters import Counters, Sums
 from fedfreq.protocols.sketch.graph import SummedTable
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.sketch.propagation import propagate
 from fedfreq.protocols.tails import Tails
-
-Sums = Sequence[RoundSum[CountSketch]]
 
 _ROUGH = 0.2  # the relative error in a number of pairs, where several sizes share a bin
 _EXACT_SIZES = 4  # up to here each size has a bin of its own
@@ -45,7 +42,8 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
 
     # In the order of the fingerprints, not even rounding depends on the order of the domain.
     step = counters.sketch.slots_per_item
-    order = (step * np.argsort(domain.fingerprints)[:, None] + np.arange(step)).ravel()
+    prints = counters.sketch.fingerprints(domain, np.arange(counters.sketch.slots // step))
+    order = (step * np.argsort(prints)[:, None] + np.arange(step)).ravel()
     users = dict(zip(sums, counters.users_by_round(), strict=True))
     tables = [
         _table(group, sum(users[s] for s in group), counters, domain, order)
@@ -104,6 +102,9 @@ def first_guess(counters: Counters, slots: int) -> Prior:
         uncertainty = rough + sketch.bound * (unsized + _HIDDEN * histogram.sd)
         if counters.losses:  # each overflow took the place of a pair
             pairs -= counters.losses.least / overflow_weight(sketch.bound)
+        if counters.group is not None:  # the histogram is of all groups, which may be unlike
+            pairs *= min(users / max(histogram.users.sum(), 1), 1) if sketch.sizes else 1
+            uncertainty += users * (sketch.bound - 1) + _HIDDEN * counters.users_sd
     else:
         pairs = uncertainty = users * sketch.bound if histogram.sd else 0.0
     most = _HEADROOM * users + _HIDDEN * counters.users_sd

@@ -45,8 +45,9 @@ class Design:
     def __init__(self, kind: type[CountSketch], setting: Setting) -> None:
         self.kind, self.setting, self.options = kind, setting, setting.options
         self.noised = math.isfinite(self.options.epsilon)
-        self.slots = len(setting.domain) * (3 if setting.domain.has_values else 1)
-        self.size = len(setting.domain) * (1 + setting.domain.has_values)  # the slots in most use
+        items = len(setting.domain) * (setting.groups or 1)
+        self.slots = items * (3 if setting.domain.has_values else 1)
+        self.size = items * (1 + setting.domain.has_values)  # the slots in most use
         self.highest_bound = min(len(setting.domain), MAX_BOUND)
         widest = MAX_CELLS // (self.options.width or 1)
         self.rows: int = self.options.rows or min(self.default_rows, widest)
@@ -92,7 +93,17 @@ class Design:
         shape = (1, self.slots) if dense else (rows, width)
         share = _BUDGET_SHARE if cohort == PILOT else 1 - _BUDGET_SHARE
         sizes, share = not self.setting.single_item, share if self.setting.pilot_asks_all else 1.0
-        sketch = self.kind(len(domain), *shape, bound, dense, domain.has_values, sizes, share=share)
+        sketch = self.kind(
+            len(domain),
+            *shape,
+            bound,
+            dense,
+            domain.has_values,
+            sizes,
+            share=share,
+            groups=self.setting.groups,
+            tiers=self.setting.tiers,
+        )
         sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, **shares)
         return self._salted(sketch, cohort)
 

@@ -60,7 +60,7 @@ class Forecast:
         self._asked = 1 - schedule.pilot_share
         self._halves = 2 if sketch.values else 1
         kept = self._asked * workload.holders(self.bound)
-        self._items = CountDistribution.of(kept, workload.items, sketch.domain_size)
+        self._items = CountDistribution.of(kept, workload.items, sketch.blocks * sketch.domain_size)
         self._slots = CountDistribution.of(
             kept / self._halves, workload.items * self._halves, sketch.slots
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedfreq.arrays import Floats
-from fedfreq.protocols.sketch.mechanism import DOWN, UP
+from fedfreq.protocols.measurements import DOWN, UP
 from fedfreq.protocols.sketch.prior import Z95, Observations, Prior
 
 _PASSES, _EM_STEPS = 3, 10  # the variances and the prior depend on each other, and settle soon

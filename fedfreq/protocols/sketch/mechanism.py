@@ -5,25 +5,30 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fedfreq.arrays import TINY, Floats, Ints
-from fedfreq.domain import Domain
+from fedfreq.arrays import TINY, Floats, Ints, Words
+from fedfreq.breakdown import MAX_GROUPS
+from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.privacy.accounting import Moves, best_dispersion, calibrate, epsilon_spent
 from fedfreq.protocols.base import MAX_CELLS, Cost, Protocol
 from fedfreq.protocols.bounding import MAX_BOUND, TOPS, bounded
+from fedfreq.protocols.measurements import NO_VALUE
 from fedfreq.protocols.sketch import hashing
 from fedfreq.summation import BREACH
 from fedfreq.users import Users
 
-MAX_ROWS = 64
-UP, DOWN, NO_VALUE = range(3)
+MAX_ROWS, MAX_TIERS = 64, 32
+MOST_DENSE_CELLS = 3 * MAX_ITEMS
 _SLOT_KEYS = np.array([0, 2**64 - 1, 0x9E3779B97F4A7C15], np.uint64)  # set an item's slots apart
+_GROUP_KEY = np.uint64(0xD1B54A32D192ED03)  # its multiples set an item's groups apart
 # The counters' shares of the budget, under normal and under Laplace noise. The number of users
 # divides every count, so it gets the most, unless a small dense table counts them more sharply.
 _SHARES = {"users": (0.03, 0.06), "flags": (0.005, 0.012), "sizes": (0.015, 0.015)}
+_IN_STRATA = 0.85  # of the users' share, where they are also counted by group or tier
+_TIERS_SHARE = 0.15  # the users' share with tiers, whose small counts must stand out
 _COLLISION_KURTOSIS = 12  # the least that keeps false discoveries rare with 2 to 7 rows
 _REPEATS = 8  # from a pair for so many slots, counting repeats is faster than hashing them
 _RECOUNTED, _RECOUNTED_SLOTS = 0.02, 1000
@@ -36,6 +41,7 @@ class CountSketch(Protocol):
     An item is one slot or, with ``values``, three: for a value rounded UP to +1, rounded DOWN to
     -1, and NO_VALUE. A ``dense`` table has one row and one cell a slot. A pilot may have no rows.
     Variances are those of a round's sum, and ``share`` is the round's part of the query's budget.
+    With ``groups``, each has slots of its own, and a user fills those of their group alone.
     Format 1 is not ``extended``: it has no third slot, and no parts after the table.
     """
 
@@ -54,6 +60,11 @@ class CountSketch(Protocol):
     dispersion: float = 0.0
     share: float = 1.0
     extended: bool = True
+    groups: int = 0
+    tiers: int = 1
+    strata_variance: float = 0.0
+
+    breaks_down: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not (0 <= self.rows <= MAX_ROWS and 1 <= self.bound <= MAX_BOUND and self.width >= 1):
@@ -66,14 +77,29 @@ class CountSketch(Protocol):
             raise ValueError(f"a sketch holds at most {MAX_CELLS:,} cells")
         if not 0 < self.share <= 1:
             raise ValueError("a share of the budget is above 0 and at most 1")
+        if not (0 <= self.groups <= MAX_GROUPS and 1 <= self.tiers <= MAX_TIERS):
+            raise ValueError(f"a sketch has at most {MAX_GROUPS} groups and {MAX_TIERS} tiers")
+        if self.stratified and not self.extended:
+            raise ValueError("a sketch of format 1 has no groups or tiers")
+        if self.groups and self.dense and self.width > MOST_DENSE_CELLS:
+            raise ValueError(f"a table holds at most {MOST_DENSE_CELLS:,} cells")
 
     @property
     def slots_per_item(self) -> int:
         return 2 + self.extended if self.values else 1
 
     @property
+    def blocks(self) -> int:
+        """The groups, or the one that everyone is in."""
+        return self.groups or 1
+
+    @property
+    def stratified(self) -> bool:
+        return bool(self.groups) or self.tiers > 1
+
+    @property
     def slots(self) -> int:
-        return self.domain_size * self.slots_per_item
+        return self.blocks * self.domain_size * self.slots_per_item
 
     @property
     def twins(self) -> float:
@@ -93,9 +119,10 @@ class CountSketch(Protocol):
         outside, clipped, missing: a user raises at most one of these flags, each with the share of
                   their own items that are outside the domain, were clipped, or have no value
         sizes:    the contribution histogram, unless the layout gives each user one item
-        overflow: a cell a row, for users past the bound (see bounding.py)
-        padding:  a user raises one cell for each contribution that they have left, so that a dense
-                  table counts the users again
+        strata:   (groups, tiers) the users again, and then a cell for those in no group
+        overflow: (groups, tiers, rows) for users past the bound (see bounding.py)
+        padding:  (groups, contributions) a user raises one cell for each contribution that they
+                  have left, so that a dense table counts the users again
         """
         padded = self.extended and self.dense and self.table_variance > 0
         lengths = {
@@ -103,8 +130,9 @@ class CountSketch(Protocol):
             "sizes": len(TOPS) * self.sizes,
             "table": self.rows * self.width,
             "missing": self.extended and self.values,
-            "overflow": self.rows * (self.extended and self.sizes),
-            "padding": self.contributions * padded,
+            "strata": (self.blocks * self.tiers + bool(self.groups)) * self.stratified,
+            "overflow": self.blocks * self.tiers * self.rows * (self.extended and self.sizes),
+            "padding": self.blocks * self.contributions * padded,
         }
         edges = pairwise(accumulate(lengths.values(), initial=0))
         return {name: slice(*edge) for name, edge in zip(lengths, edges, strict=True)}
@@ -116,11 +144,17 @@ class CountSketch(Protocol):
 
     @property
     def count_variance(self) -> float:
-        """The noise in the best estimate of the number of users, which padding sharpens."""
+        """The noise in the best estimate of one group's users, or everyone's without groups."""
+        counted = self.strata_variance * self.tiers if self.stratified else self.users_variance
+        return counted and 1 / (1 / counted + 1 / self.recount_variance)
+
+    @property
+    def recount_variance(self) -> float:
+        """The noise in that number as the table gives it, which it does only with padding."""
         if self.parts["padding"].start == self.length:
-            return self.users_variance
-        cells = self.slots + self.sizes + self.contributions
-        return 1 / (1 / self.users_variance + self.contributions**2 / (cells * self.table_variance))
+            return math.inf
+        cells = self.slots // self.blocks + self.sizes * self.tiers + self.contributions
+        return cells * self.table_variance / self.contributions**2
 
     @property
     def length(self) -> int:
@@ -137,13 +171,20 @@ class CountSketch(Protocol):
             return slots[None], np.ones((1, len(slots)), np.int64)
         if self.values:
             item, kind = np.divmod(slots, self.slots_per_item)
-            prints = domain.fingerprints[item] ^ _SLOT_KEYS[kind]
+            prints = self.fingerprints(domain, item) ^ _SLOT_KEYS[kind]
         else:
-            prints = domain.fingerprints[slots]
+            prints = self.fingerprints(domain, slots)
         return (
             hashing.buckets(prints, self.bucket_salt, self.rows, self.width),
             hashing.signs(prints, self.sign_salt, self.rows),
         )
+
+    def fingerprints(self, domain: Domain, item: Ints) -> Words:
+        """Of items that are numbered group after group."""
+        if not self.groups:
+            return domain.fingerprints[item]
+        group, item = np.divmod(item, self.domain_size)
+        return domain.fingerprints[item] + group.astype(np.uint64) * _GROUP_KEY
 
     def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
         vector, parts = np.zeros(self.length, np.int64), self.parts
@@ -153,18 +194,37 @@ class CountSketch(Protocol):
         if self.sizes:
             bins = np.searchsorted(TOPS[:-1], users.sizes[users.sizes > 0])
             vector[parts["sizes"]] = np.bincount(bins, minlength=len(TOPS))
+        group, stratum = self._strata(users)
+        if len(counted := vector[parts["strata"]]):
+            counted[:] = np.bincount(
+                np.where(group < 0, len(counted) - 1, stratum), None, len(counted)
+            )
         if not self.rows:
             return vector
         if self.extended and self.sizes:
             kept, overflow = bounded(users, self.bound, rng)
-            vector[parts["overflow"]] = np.count_nonzero(overflow)
+            overflows = np.bincount(stratum[overflow], minlength=self.blocks * self.tiers)
+            vector[parts["overflow"]] = overflows.repeat(self.rows)
         else:
             kept = users.capped(self.bound, rng)
         if len(padding := vector[parts["padding"]]):
-            held = np.bincount(users.sizes, minlength=len(padding))
-            padding[:] = held[: len(padding)].cumsum()
+            short = (users.sizes < self.contributions) & (group >= 0)
+            held = np.bincount(
+                (group * self.contributions + users.sizes)[short], None, len(padding)
+            )
+            padding[:] = held.reshape(self.blocks, -1).cumsum(axis=1).ravel()
         vector[parts["table"]] = self._table(kept, domain, rng)
         return vector
+
+    def _strata(self, users: Users) -> tuple[Ints, Ints]:
+        """(users,) each user's group, and their place among the groups' tiers."""
+        group = users.group if self.groups else np.zeros(len(users), np.int64)
+        tier = users.tier if self.tiers > 1 else 0
+        if group is None or tier is None:
+            raise ValueError("the users lack the groups or the tiers that the round counts")
+        if np.any(group >= self.blocks) or np.any(tier >= self.tiers):
+            raise ValueError("the users have more groups or tiers than the round counts")
+        return group, group * self.tiers + tier
 
     def _flags(self, users: Users, rng: np.random.Generator) -> dict[str, int]:
         """How many users raise each flag: that of one of their items, drawn at random."""
@@ -180,6 +240,8 @@ class CountSketch(Protocol):
     def _table(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
         """(rows x width,) the sum of the users' tables, each clipped to [-1, 1]."""
         slots, size = users.item, self.rows * self.width
+        if self.groups:
+            slots = slots + self.domain_size * self._strata(users)[0][users.owner]
         if self.values:
             assert users.value is not None
             kind = (rng.uniform(-1, 1, len(slots)) >= users.value).astype(np.int64)
@@ -210,6 +272,7 @@ class CountSketch(Protocol):
         variance = np.full(self.length, float(self.table_variance))
         variance[self.parts["users"]] = self.users_variance
         variance[self.parts["sizes"]] = self.sizes_variance
+        variance[self.parts["strata"]] = self.strata_variance
         for flag in ("outside", "clipped", "missing"):
             variance[self.parts[flag]] = self.flags_variance
         return variance
@@ -224,8 +287,9 @@ class CountSketch(Protocol):
         A vector is a sum over users, each of whose parts depends on that user's rows and fresh
         coins alone. For any coins, a user's kept items, overflow and padding number at most
         ``contributions``, and after the clip each moves at most one cell a row by +1 or -1. All of
-        those cells have the table's noise. The user also adds 1 to the count, to at most one flag
-        and to at most one size. Replacing a user takes one such part away and adds another: the
+        those cells have the table's noise. The user also adds 1 to the count, to at most one flag,
+        one size and one stratum. Their group and tier follow from their own rows too, and only say
+        which cells they move. Replacing a user takes one such part away and adds another: the
         count stays, and two moves in a hashed table stack where their signs are opposed.
         """
         replacing = adjacency == "replace"
@@ -238,6 +302,7 @@ class CountSketch(Protocol):
             Moves(self.users_variance, 0 if replacing else 1),
             Moves(self.flags_variance, flags),
             Moves(self.sizes_variance, users * self.sizes),
+            Moves(self.strata_variance, users * self.stratified),
         )
         return tuple(replace(part, dispersion=self.dispersion) for part in moves if part.count)
 
@@ -259,10 +324,17 @@ class CountSketch(Protocol):
         epsilon, delta = epsilon * self.share * (1 - TINY), delta * self.share - BREACH
         table = self.moves(adjacency)[0] if self.rows else Moves(1.0, 1)
         dispersion = best_dispersion(table.count, epsilon, delta, table.may_stack)
-        recounted = self.dense and self.slots <= _RECOUNTED_SLOTS
+        recounted = self.dense and self.slots <= _RECOUNTED_SLOTS * self.blocks
         usual = {name: np.interp(dispersion, (0, 1), ends) for name, ends in _SHARES.items()}
         shares = usual | {"users": min(usual["users"], _RECOUNTED if recounted else 1)} | shares
+        if self.tiers > 1 and self.rows:
+            shares["users"] = _TIERS_SHARE
         rest = 1 - shares["users"] - shares["flags"] - shares["sizes"] * self.sizes
+        if self.stratified:
+            shares |= {
+                "strata": shares["users"] * _IN_STRATA,
+                "users": shares["users"] * (1 - _IN_STRATA),
+            }
         each = rest / self.moves("add-remove")[0].count if self.rows else 1.0
 
         def at(scale: float) -> Any:
@@ -274,11 +346,15 @@ class CountSketch(Protocol):
                 users_variance=float(variance["users"]),
                 flags_variance=float(variance["flags"]),
                 sizes_variance=float(variance["sizes"]) if self.sizes else 0.0,
+                strata_variance=float(variance.get("strata", 0)),
                 dispersion=dispersion,
             )
 
         noised: Self = at(calibrate(lambda scale: at(scale).moves(adjacency), epsilon, delta))
         return noised
+
+    def as_options(self) -> Mapping[str, Any]:
+        return {"max_items": self.bound, "rows": self.rows, "width": max(self.width, 2)}
 
     def facts(self) -> Mapping[str, Any]:
         return {

@@ -1,18 +1,18 @@
 """The published estimators for shared, fresh and hybrid hashes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import Estimate, RoundSum
-from fedfreq.protocols.sketch.counters import Counters
-from fedfreq.protocols.sketch.mechanism import DOWN, UP, CountSketch
+from fedfreq.protocols.measurements import DOWN, UP
+from fedfreq.protocols.sketch.counters import Counters, Sums
+from fedfreq.protocols.sketch.mechanism import CountSketch
 
 
-def median_counts(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Floats:
+def median_counts(sums: Sums, domain: Domain) -> Floats:
     """(slots,) unclipped counts.
 
     One rule gives all three estimators: among rounds with the same buckets, add each row's signed
@@ -31,17 +31,30 @@ def median_counts(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Floa
     return counts
 
 
-def median(sums: Sequence[RoundSum[CountSketch]], domain: Domain) -> Estimate:
+def median(sums: Sums, domain: Domain) -> Estimate:
+    return plain_estimate(median_counts(without_pilot(sums), domain), sums)
+
+
+def without_pilot(sums: Sums) -> Sums:
     """As published, a pilot only sizes the sketch, so the other rounds speak for its users."""
-    main = [s for s in sums if s.cohort >= 0] or sums
-    counters, asked = Counters(sums), Counters(main)
-    shares = median_counts(main, domain) / asked.users
+    return [s for s in sums if s.cohort >= 0] or sums
+
+
+def plain_estimate(counts: Floats, sums: Sums) -> Estimate:
+    """From the (slots,) counts in the rounds after the pilot, with no model and no intervals."""
+    counters, asked = Counters(sums), Counters(without_pilot(sums))
+    sketch = asked.sketch
+    users = np.array([group.users for group in asked.by_group()])
+    slots = counts.reshape(sketch.blocks, -1, sketch.slots_per_item) / users[:, None, None]
     mean = None
-    if domain.has_values:
-        slots = shares.reshape(len(domain), -1)
-        up, down, shares = slots[:, UP], slots[:, DOWN], slots.sum(axis=1)
-        mean = np.divide(up - down, up + down, out=np.zeros(len(domain)), where=up + down > 0).clip(
-            -1, 1
-        )
-    facts = asked.bound_facts() | counters.facts()
-    return Estimate(counters.users, shares, mean=mean, facts=facts, warnings=counters.warnings())
+    if sketch.values:
+        up, down = slots[..., UP].ravel(), slots[..., DOWN].ravel()
+        mean = np.divide(up - down, up + down, out=np.zeros(len(up)), where=up + down > 0)
+    return Estimate(
+        counters.users,
+        slots.sum(axis=-1).ravel(),
+        mean=None if mean is None else mean.clip(-1, 1),
+        facts=asked.bound_facts() | counters.facts(),
+        warnings=counters.warnings(),
+        group_users=users * counters.users / asked.users if sketch.groups else None,
+    )

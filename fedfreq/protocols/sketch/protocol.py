@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.option import Option
 from fedfreq.protocols.base import (
@@ -100,6 +101,12 @@ class Sketch(CountSketch):
         from fedfreq.protocols.sketch.median import median
 
         return {"bayes": bayes, "median": median}
+
+    @classmethod
+    def measure(cls, sums: Sequence[RoundSum[Any]], domain: Domain, only: int | None = None) -> Any:
+        from fedfreq.protocols.sketch.bayes import measure
+
+        return measure(sums, domain, only)
 
     @classmethod
     def _design(cls, setting: Setting) -> Any:
