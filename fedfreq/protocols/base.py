@@ -1,7 +1,7 @@
 """What a protocol is: public parameters, one integer vector a node, a sum, an estimator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -21,6 +21,7 @@ from fedfreq.users import Users
 MAX_CELLS = 10_000_000
 PILOT = -1
 PILOT_SHARE = 0.1
+MOST_CHECKS = 20  # that a protocol's `violations` may make
 _WRAP_CHANCE = 2.0**-40
 _UNBOUNDED_BITS = 32  # for a fleet that states no bound on its users
 
@@ -272,6 +273,45 @@ class Protocol(ABC):
         """The protocol's own options that give this round's bound and sizes, with no pilot."""
         bound = self.facts().get("max_items")
         return {"max_items": bound} if bound and "max_items" in self.options else {}
+
+    def random_reports(self, fakes: int, domain: Domain, rng: np.random.Generator) -> Ints:
+        """For `--attack random`: the (length,) sum of so many reports, each drawn uniformly."""
+        if not self.one_hot:
+            raise NotImplementedError
+        cells = self.length - 1
+        return np.append(fakes, np.bincount(rng.integers(cells, size=fakes), minlength=cells))
+
+    def maximal_reports(
+        self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
+    ) -> Ints:
+        """For `--attack maximal`: the (length,) sum of so many well-formed reports, crafted to
+        raise the frequencies and the means of the (targets,) distinct items the most."""
+        raise NotImplementedError
+
+    def violations(self, total: Ints, inflation: float, chance: float) -> Iterator[str]:
+        """Say what the (length,) sum shows that honest users cannot produce, whatever they hold.
+
+        Its noise has ``inflation`` times the variance of ``noise``. An honest sum may fail each
+        check with ``chance``, and there are at most MOST_CHECKS. These follow from the rules that
+        every protocol keeps, and an override adds its own to them.
+        """
+        limits = self.noise_limits(inflation, chance)
+        users = int(total[0]) + int(limits[0])
+        if users < 0:
+            yield "the number of users is below zero"
+        elif (np.abs(total[1:].astype(float)) - limits[1:] > users).any():
+            yield "a cell is larger than the number of users"
+        elif self.one_hot and not limits.any() and total[1:].sum(dtype=float) != users:
+            yield "the reports do not add up to the number of users"
+
+    def noise_limits(self, inflation: float, chance: float) -> Ints:
+        """(length,) sizes that the inflated noise passes in no cell, but for ``chance``."""
+        if (variance := self.noise()) is None:
+            return np.zeros(self.length, np.int64)
+        kinds, kind = np.unique(variance, return_inverse=True)
+        each = chance / len(kinds) / np.bincount(kind)
+        pairs = zip(kinds.tolist(), each.tolist(), strict=True)
+        return np.array([tail(v, self.noise_dispersion, inflation, c) for v, c in pairs])[kind]
 
     def layout(self, most_users: int | None, inflation: float) -> Layout:
         """The report's size: the fewest bits that hold the users under the inflated noise."""

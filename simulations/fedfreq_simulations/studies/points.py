@@ -12,7 +12,14 @@ from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, KNOWN, NOT_SETT
 
 SIZINGS = ("worst-case", "instance")
 DEFAULT_THRESHOLD = 0.001
-_ADDED_OPTIONS = ("sizing_rule", "trust_mode")
+# A sweep's digest always has these, and any later setting only where the study changes it.
+_FIRST_OPTIONS = (
+    *("user", "item", "value", "count", "delimiter", "value_range", "domain", "users", "keys"),
+    *("protocol", "estimator", "epsilon", "delta", "noise", "adjacency", "aggregation"),
+    *("colluders", "max_dropout", "neighbours", "nodes", "rounds", "cohort_size", "node_users"),
+    *("node_column", "round_column", "dropout", "max_items", "rows", "width", "hashes"),
+    *("target_error", "budget", "passes", "variant"),
+)
 _FIRST_DEFAULTS = {"estimator": "bayes", "adjacency": "add-remove", "hashes": "hybrid"}
 
 
@@ -30,7 +37,7 @@ class Point:
     def identity(self) -> dict[str, Any]:
         """The settings in the form that a sweep's digest has, which no release may change."""
         known = {name: KNOWN[name].checked(name, self.given.get(name)) for name in OPTIONS}
-        known = {k: v for k, v in known.items() if v is not None or k not in _ADDED_OPTIONS}
+        known = {k: v for k, v in known.items() if k in _FIRST_OPTIONS or v != KNOWN[k].default}
         fixed = {name: known[name] or usual for name, usual in _FIRST_DEFAULTS.items()}
         return (
             {k: v for k, v in self.given.items() if k not in OPTIONS}
