@@ -222,6 +222,13 @@ class Protocol(ABC):
         return "bayes" if "bayes" in names else names[0]
 
     @classmethod
+    def quick_estimator(cls) -> str:
+        """The one that `robust` reads each cohort with: cheap, and without a prior if any is."""
+        names = cls.estimators()
+        plain = (name for name in ("unbiased", "median", "mle") if name in names)
+        return next(plain, cls.default_estimator())
+
+    @classmethod
     def propose(
         cls, setting: Setting, workload: Workload, fits: Callable[["Protocol"], bool]
     ) -> Proposal | None:
@@ -308,10 +315,10 @@ class Protocol(ABC):
         """(length,) sizes that the inflated noise passes in no cell, but for ``chance``."""
         if (variance := self.noise()) is None:
             return np.zeros(self.length, np.int64)
-        kinds, kind = np.unique(variance, return_inverse=True)
-        each = chance / len(kinds) / np.bincount(kind)
-        pairs = zip(kinds.tolist(), each.tolist(), strict=True)
-        return np.array([tail(v, self.noise_dispersion, inflation, c) for v, c in pairs])[kind]
+        starts = np.flatnonzero(np.diff(variance, prepend=-1))  # of runs of equal variance
+        sizes = np.diff(starts, append=len(variance))
+        runs = zip(variance[starts].tolist(), (chance / len(starts) / sizes).tolist(), strict=True)
+        return np.repeat([tail(v, self.noise_dispersion, inflation, c) for v, c in runs], sizes)
 
     def layout(self, most_users: int | None, inflation: float) -> Layout:
         """The report's size: the fewest bits that hold the users under the inflated noise."""

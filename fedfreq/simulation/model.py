@@ -20,6 +20,7 @@ from fedfreq.node.site import Site
 from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import Dataset, load_dataset
+from fedfreq.simulation.poisoning import Poisoning
 from fedfreq.simulation.population import Part, Population
 from fedfreq.summation import AGGREGATORS, Signer
 from fedfreq.summation.cohort import MAX_ROSTER
@@ -53,6 +54,8 @@ class SimulatedSite(Site):
     users: Callable[[HandshakeRequest, Domain], Users]
     domain: Domain | None = None
     group: int = -1
+    poisoning: Poisoning | None = None
+    fakes: Users | None = None
 
     def greet(self, handshake: HandshakeRequest) -> int:
         return self.node
@@ -71,6 +74,19 @@ class SimulatedSite(Site):
 
     def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
         return self.dropouts.users_in(config.part, self.node, self.users(handshake, domain))
+
+    def vector(
+        self,
+        handshake: HandshakeRequest,
+        config: RoundConfig,
+        domain: Domain,
+        rng: np.random.Generator,
+    ) -> Ints:
+        vector = super().vector(handshake, config, domain, rng)
+        if self.poisoning and self.fakes:
+            asked = self.dropouts.users_in(config.part, self.node, self.fakes)
+            vector += self.poisoning.reports(config.protocol, [asked], domain, rng)
+        return vector
 
     def drops_out(self, set_up: SetUp, stage: int) -> bool:
         return stage == self.dropouts.leaves_at(self.node, set_up)
@@ -91,11 +107,19 @@ class Shard:
     domain: Domain
     dropouts: DropoutSchedule
     round_of: Ints | None
+    poisoning: Poisoning | None = None
+    fakes: Part | None = None
 
     def site(self, node: int) -> SimulatedSite:
         group = -1 if self.round_of is None else int(self.round_of[node])
         return SimulatedSite(
-            node, self.dropouts, lambda *_: self.holdings.users_at(node), self.domain, group
+            node,
+            self.dropouts,
+            lambda *_: self.holdings.users_at(node),
+            self.domain,
+            group,
+            self.poisoning,
+            self.fakes and self.fakes.users_at(node),
         )
 
 
@@ -138,17 +162,52 @@ class Simulation:
         bound = self.given.node_users or max(self.population.largest_node, 1)
         return replace(self.given, node_users=bound)
 
-    def shard(self, nodes: range | None = None) -> Shard:
-        holdings = self.population if nodes is None else self.population.part(nodes)
-        return Shard(holdings, self.dataset.domain, self.dropouts, self.population.round_of)
+    @cached_property
+    def poisoning(self) -> Poisoning | None:
+        return Poisoning.of(self.given, self.dataset.domain)
 
-    def asked(self, part: str, nodes: Ints) -> list[Users]:
-        """The users that a round asks at the given nodes."""
+    @cached_property
+    def _sides(self) -> tuple[Population, Population | None]:
+        """The honest users, and those whose places fake users have taken."""
+        if not self.poisoning:
+            return self.population, None
+        return self.population.divided(self.poisoning.share, generator(self.dropouts.key, "fakes"))
+
+    @property
+    def fakes(self) -> Population | None:
+        return self._sides[1]
+
+    def shard(self, nodes: range | None = None) -> Shard:
+        def part(whole: Population) -> Part:
+            return whole if nodes is None else whole.part(nodes)
+
+        honest, fakes = self._sides
+        known = self.dataset.domain, self.dropouts, honest.round_of
+        return Shard(part(honest), *known, self.poisoning, fakes and part(fakes))
+
+    def asked(self, part: str, nodes: Ints, *, fake: bool = False) -> list[Users]:
+        """The honest users that a round asks at the given nodes, or else the fake ones."""
+        if (side := self._sides[fake]) is None:
+            return []
         if part == "all":
-            return [self.population.users_of(np.sort(nodes))]
-        return [
-            self.dropouts.users_in(part, n, self.population.users_at(n)) for n in nodes.tolist()
-        ]
+            return [side.users_of(np.sort(nodes))]
+        held = nodes[side.node_sizes[nodes] > 0]
+        return [self.dropouts.users_in(part, n, side.users_at(n)) for n in held.tolist()]
+
+    def vector(self, config: RoundConfig, nodes: Ints, rng: np.random.Generator) -> Ints:
+        """The (length,) sum of what the sites of these nodes would send, drawn at once."""
+        domain = self.dataset.domain
+        vector = config.encode(self.asked(config.part, nodes), domain, rng, len(nodes))
+        if self.poisoning:
+            fakes = self.asked(config.part, nodes, fake=True)
+            vector += self.poisoning.reports(config.protocol, fakes, domain, rng)
+        return vector
+
+    def rehearse(self, config: RoundConfig) -> None:
+        """Try the attack on one user. At a node, its error would pass for a dropout."""
+        if self.poisoning and self.fakes:
+            first = replace(self.fakes.users.between(0, min(len(self.fakes.users), 1)), count=None)
+            self.poisoning.reports(config.protocol, [first], self.dataset.domain, generator(0))
 
     def describe(self) -> str:
         return json.dumps([self.data, self.given.as_json(), self.key])

@@ -11,7 +11,7 @@ from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.options import MAX_NODES, MAX_ROUNDS
 from fedfreq.simulation.datasets import Dataset
-from fedfreq.simulation.sampling import deal
+from fedfreq.simulation.sampling import deal, draw
 from fedfreq.users import Users
 
 DEFAULT_NODES = 100
@@ -98,6 +98,26 @@ class Population(Part):
             return self.users.between(first[0], stop[-1])
         ends = np.cumsum(stop - first)
         return self.users.take(np.repeat(stop - ends, stop - first) + np.arange(ends[-1:].sum()))
+
+    def divided(self, share: float, rng: np.random.Generator) -> tuple[Self, Self]:
+        """Those left, and a ``share`` of the users: whole nodes at random, and part of one more."""
+        order, sizes = rng.permutation(self.nodes), self.node_sizes
+        before = np.empty_like(sizes)
+        before[order] = sizes[order].cumsum() - sizes[order]
+        wanted = (round(share * self.users.total) - before).clip(0, sizes)
+        count = np.ones(len(self.users), np.int64) if self.users.count is None else self.users.count
+        taken = count * np.repeat(wanted == sizes, np.diff(self.edges))
+        for node in np.flatnonzero((wanted > 0) & (wanted < sizes)):
+            own = slice(*self.edges[node : node + 2])
+            taken[own] = draw(count[own], int(wanted[node]), rng)
+        return self._with(count - taken), self._with(taken)
+
+    def _with(self, count: Ints) -> Self:
+        """The same nodes, with (entries,) so many users of each entry."""
+        index = np.flatnonzero(count)
+        users = self.users.take(index)
+        users = users if users.count is None else replace(users, count=count[index])
+        return replace(self, users=users, edges=index.searchsorted(self.edges))
 
     def part(self, nodes: range | slice) -> Part:
         """Some nodes alone: pickling the result takes no other node's data."""

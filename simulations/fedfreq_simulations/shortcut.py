@@ -6,15 +6,20 @@ run with the same seed; the draws of the noise and of the users' coins are not.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fedfreq.arrays import Bools, Ints
+from fedfreq.configs import NO_COHORT, RoundConfig
+from fedfreq.errors import MalformedError
 from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq.results.result import Result
 from fedfreq.simulation.model import Simulation
-from fedfreq_strategies import account, simulated
+from fedfreq.summation.residues import Residues
+from fedfreq_strategies import account, simulated, tampering
 from fedfreq_strategies.query import Query, Round
 
 
@@ -46,12 +51,48 @@ def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
     stages = [simulation.dropouts.leaves_at(node, config.set_up) for node in pseudonyms.tolist()]
     leaves = np.array([np.inf if stage is None else stage for stage in stages])
     counted = pseudonyms[leaves > input_stage]
+    rng = generator(config.seed, "shortcut", config.index)
+    screen, total = tampering.screen(config, query.options.node_users), Residues(config.layout)
+    alone = _unlike_the_rest(simulation, counted, screen is not None)
+    lost, over_claimed = [], 0
+    for node in counted[alone].tolist():
+        vector = simulation.vector(config, np.array([node]), rng)
+        try:
+            total.add(Residues.of(config.layout, _as_received(config, vector, screen)))
+        except (ValueError, MalformedError) as error:
+            lost.append(node)
+            over_claimed += isinstance(error, tampering.OverClaimError)
+    rest, counted = counted[~alone], counted[~np.isin(counted, lost)]
     if len(counted) < (needed := config.cohort.size - config.cohort.dropouts):
         asked = int(np.count_nonzero(leaves >= input_stage)) >= needed
-        return coming.failed(f"{len(counted)} nodes were left, of {needed} needed", asked)
-    rng = generator(config.seed, "shortcut", config.index)
-    total = config.encode(simulation.asked(config.part, counted), query.domain, rng, len(counted))
-    users = max(round(int(total[0]) / len(counted)), 0)
+        why = f" (some had {tampering.OVER_CLAIM})" * bool(over_claimed)
+        return coming.failed(f"{len(counted)} nodes were left, of {needed} needed{why}", asked)
+    tampering.note_left_out(query, coming, over_claimed)
+    if len(rest):
+        total.add(Residues.of(config.layout, simulation.vector(config, rest, rng)))
+    summed = total.signed()
+    users = max(round(int(summed[0]) / len(counted)), 0)
     each = config.aggregator.traffic(config.cohort, config.layout, users)
     download = each.download + len(config.as_bytes)
-    return coming.summed(total, counted, each.upload * len(counted), download * len(counted))
+    return coming.summed(summed, counted, each.upload * len(counted), download * len(counted))
+
+
+def _unlike_the_rest(simulation: Simulation, nodes: Ints, screened: bool) -> Bools:
+    """(nodes,) those whose vectors must be drawn one by one, since they may be anything."""
+    alone = simulation.population.node_sizes[nodes] > (simulation.options.node_users or 0)
+    alone &= screened
+    if simulation.fakes and simulation.poisoning and not simulation.poisoning.by_user:
+        alone |= simulation.fakes.node_sizes[nodes] > 0
+    return alone
+
+
+def _as_received(config: RoundConfig, vector: Ints, screen: Callable[[Ints], None] | None) -> Ints:
+    """An unmasked vector goes through the real encoding and screen, either of which may refuse."""
+    if screen is None:
+        return vector
+    one = config.aggregator.server(NO_COHORT, config.layout, b"")
+    one.screen = screen
+    reply = type(config.aggregator).reply(b"", b"", NO_COHORT, config.layout, b"", lambda: vector)
+    one.receive(0, reply[1])
+    one.advance()
+    return one.total

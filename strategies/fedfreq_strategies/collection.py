@@ -17,7 +17,7 @@ from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
 from fedfreq.results.folder import SAVED_QUERY
 
-from . import saved
+from . import saved, tampering
 from .exchange import Exchange
 from .handshake import Handshake
 from .query import Query, Round
@@ -106,6 +106,8 @@ class Collection:
         members, set_up, summing = pseudonyms.tolist(), coming.config.set_up, self._prepared
         if not (summing and summing.carries_data and summing.set_up == set_up):
             summing = Summing(set_up, members, handshake)
+        if screen := tampering.screen(coming.config, query.options.node_users):
+            summing.sum.screen = screen
         following = query.set_up_after(coming)
         self._prepared = Summing(following, members, handshake) if following else None
         try:
@@ -120,6 +122,10 @@ class Collection:
                 yield exchange
         except RoundFailedError as error:
             return coming.failed(str(error), asked)
+        if summing.over_claims:
+            tampering.note_left_out(query, coming, summing.over_claims)
+            if self.folder:
+                saved.save_query(query, self.folder)
         included = summing.sum.included
         nodes = [handshake.node_ids.get(member) for member in members]
         counted = {nodes[place] for place in included}

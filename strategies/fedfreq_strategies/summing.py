@@ -13,6 +13,7 @@ from fedfreq.summation import wire
 
 from .exchange import Exchange
 from .handshake import Handshake
+from .tampering import OVER_CLAIM, OverClaimError
 
 
 class Summing:
@@ -30,6 +31,11 @@ class Summing:
     @property
     def carries_data(self) -> bool:
         return self.sum.stage == self.sum.input_stage
+
+    @property
+    def over_claims(self) -> int:
+        """How many nodes the sum's screen has turned away."""
+        return self._reasons[OVER_CLAIM]
 
     def exchanges(
         self, config: SumConfig, domain: bytes = b"", following: "Summing | None" = None
@@ -95,7 +101,11 @@ class Summing:
 
         def receive(node: int, body: bytes) -> None:
             ahead, body = wire.split(body, 2) if rider else (b"", body)
-            self._receive(places[node], body)
+            try:
+                self._receive(places[node], body)
+            except OverClaimError:
+                self._reasons[OVER_CLAIM] += 1
+                return
             handshake.lack_domain.discard(node)
             if rider:
                 with suppress(MalformedError):

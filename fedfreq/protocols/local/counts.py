@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import MAX_ITEMS, Domain
 from fedfreq.protocols.base import Proposal, Protocol, RoundSum
+from fedfreq.protocols.binomial import implausible
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local import side
 from fedfreq.protocols.losses import TOP, Losses
@@ -81,6 +82,24 @@ class KeyValueProtocol(Protocol):
         epsilon = self.cost(0, "replace").epsilon
         return np.append(vector, side.answer(users.take(np.flatnonzero(aside)), epsilon, rng))
 
+    def faked(self, fakes: int, reports: Ints) -> Ints:
+        """The (length,) vector of fake users with these (cells,) reports, and no side answers."""
+        return np.concatenate(([fakes], reports, np.zeros(self.length - 1 - self.cells, np.int64)))
+
+    def violations(self, total: Ints, inflation: float, chance: float) -> Iterator[str]:
+        yield from super().violations(total, inflation, chance)
+        if total.min() < 0:
+            yield "a count is below zero"
+        else:
+            yield from self.key_violations(total, chance)
+
+    def key_violations(self, total: Ints, chance: float) -> Iterator[str]:
+        """Whatever a user holds, their report shows a key with a chance between two known ones."""
+        counts = self.counts(total)
+        low, high = counts.base, counts.base + counts.gain
+        if implausible(counts.present, counts.trials, low, high, chance):
+            yield "a key is shown more or less often than any data would show it"
+
     def side_answers(self, total: Ints) -> side.SideAnswers | None:
         if not (seen := total[1 + self.cells :]).any():
             return None
@@ -146,6 +165,11 @@ def pooled(sums: Sequence[RoundSum[K]]) -> list[tuple[K, KeyCounts]]:
         if ended.cohort >= 0 and not ended.failed:
             totals[ended.protocol] += ended.total
     return [(protocol, protocol.counts(total)) for protocol, total in totals.items()]
+
+
+def scattered(reports: int, among: Ints, cells: int, rng: np.random.Generator) -> Ints:
+    """(cells,) counts of so many reports, each in a random one of the cells ``among``."""
+    return np.bincount(among[rng.integers(len(among), size=reports)], minlength=cells)
 
 
 def is_whole(number: object, low: int, high: int) -> bool:

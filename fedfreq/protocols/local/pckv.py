@@ -1,7 +1,7 @@
 """PCKV (Gu, Li, Cheng, Xiong and Cao, 2020): each user randomises one of their own pairs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -21,11 +21,13 @@ from fedfreq.protocols.base import (
     RoundSum,
     Setting,
 )
+from fedfreq.protocols.binomial import implausible
 from fedfreq.protocols.bounding import MAX_ITEMS, bounded, candidates, overflow_weight
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local import sizes
-from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, is_whole, ratio
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, is_whole, ratio, scattered
 from fedfreq.protocols.local.reports import Reports
+from fedfreq.protocols.local.response import Responses
 from fedfreq.protocols.local.side import side_share
 from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.workload import Workload
@@ -223,6 +225,47 @@ class PCKV(KeyValueProtocol):
         return KeyCounts(
             trials, blocks.sum(axis=0), blocks[0], np.zeros(keys), shown, *self._gains()
         )
+
+    def random_reports(self, fakes: int, domain: Domain, rng: np.random.Generator) -> Ints:
+        if self.variant == "unary":  # each key is shown with either sign, or not at all
+            blocks = np.zeros((self.signs, self.keys), np.int64)
+            _add_unary_noise(blocks, fakes, self.signs / (self.signs + 1), rng)
+            return self.faked(fakes, blocks.ravel())
+        # The last cell stands for every dummy.
+        reports = (
+            self.signs * (self.keys + self.bound) if self.variant == "response" else self.cells
+        )
+        among = np.minimum(np.arange(reports), self.cells - 1)
+        return self.faked(fakes, scattered(fakes, among, self.cells, rng))
+
+    def maximal_reports(
+        self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
+    ) -> Ints:
+        """A response names one target with "+1". A unary report does so for all of them, and shows
+        other keys at random until it has as many as an honest holder's. The pilot is left alone."""
+        if self.variant == "sizes":
+            return self.encode(Users.one_item_each(np.full(fakes, targets[0])), domain, rng)
+        if self.variant == "response":
+            return self.faked(fakes, scattered(fakes, targets, self.cells, rng))
+        others = self.keys * self.chances()[1] + self._gains()[0] * self.bound - len(targets)
+        blocks = np.zeros((self.signs, self.keys), np.int64)
+        blocks[0, targets] = fakes
+        _add_unary_noise(blocks, fakes, max(others, 0) / max(self.keys - len(targets), 1), rng)
+        return self.faked(fakes, blocks.ravel())
+
+    def key_violations(self, total: Ints, chance: float) -> Iterator[str]:
+        if self.variant == "sizes":
+            pilot = Responses(total[1 : 1 + self.cells], self.epsilon)
+            if implausible(pilot.seen, pilot.users, 0, pilot.base + pilot.gain, chance):
+                yield "the users' answers agree more than their noise allows"
+            return
+        yield from super().key_violations(total, chance)
+        # Given the pair that a user drew, a unary report's keys are shown independently.
+        counts, slots = self.counts(total), 1 if self.one_hot else self.domain_size
+        noise = self.domain_size * counts.base
+        low, high = noise / slots, (noise + counts.gain * self.bound) / slots
+        if implausible(counts.present.sum(), counts.trials[0] * slots, low, high, chance):
+            yield "the reports show more or fewer keys than any data would"
 
     def too_noisy(self, counts: KeyCounts) -> str | None:
         advice = "the noise hides every item; --protocol sketch would do better"

@@ -1,7 +1,7 @@
 """PrivKV (Ye, Hu, Meng and Zheng, 2019): each user answers about one key, drawn at random."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -21,7 +21,8 @@ from fedfreq.protocols.base import (
     RoundSum,
     Setting,
 )
-from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, ratio
+from fedfreq.protocols.binomial import implausible
+from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, ratio, scattered
 from fedfreq.protocols.local.reports import Reports
 from fedfreq.protocols.local.response import flip_odds
 from fedfreq.protocols.local.side import side_share
@@ -139,6 +140,24 @@ class PrivKV(KeyValueProtocol):
             gain=1 - 2 * flip,
             sign_gain=(1 - flip) * sign_kept,
         )
+
+    def random_reports(self, fakes: int, domain: Domain, rng: np.random.Generator) -> Ints:
+        return self.faked(fakes, scattered(fakes, np.arange(self.cells), self.cells, rng))
+
+    def maximal_reports(
+        self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
+    ) -> Ints:
+        """Each fake user picks a target in place of a random key, and answers "+1"."""
+        return self.faked(fakes, scattered(fakes, self.domain_size + targets, self.cells, rng))
+
+    def key_violations(self, total: Ints, chance: float) -> Iterator[str]:
+        yield from super().key_violations(total, chance)
+        counts, each = self.counts(total), 1 / self.domain_size
+        if implausible(counts.trials, counts.trials.sum(), each, each, chance):
+            yield "the keys were not drawn at random"
+        flip = flip_probability(self.value_epsilon)
+        if self.value_epsilon and implausible(counts.plus, counts.present, flip, 1 - flip, chance):
+            yield "a key's signs agree more than their noise allows"
 
     def too_noisy(self, counts: KeyCounts) -> str | None:
         each = counts.trials.mean()

@@ -3,10 +3,13 @@
 The encoder and the privacy argument are in mechanism.py, which is all that a node loads.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
+from fedfreq.arrays import Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
 from fedfreq.option import Option
@@ -21,6 +24,7 @@ from fedfreq.protocols.base import (
     Setting,
 )
 from fedfreq.protocols.bounding import MAX_ITEMS
+from fedfreq.protocols.sketch import tampering
 from fedfreq.protocols.sketch.mechanism import MAX_ROWS, CountSketch
 from fedfreq.protocols.workload import Workload
 
@@ -107,6 +111,18 @@ class Sketch(CountSketch):
         from fedfreq.protocols.sketch.bayes import measure
 
         return measure(sums, domain, only)
+
+    def random_reports(self, fakes: int, domain: Domain, rng: np.random.Generator) -> Ints:
+        return tampering.random_reports(self, fakes, domain, rng)
+
+    def maximal_reports(
+        self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
+    ) -> Ints:
+        return tampering.maximal_reports(self, fakes, targets, domain, rng)
+
+    def violations(self, total: Ints, inflation: float, chance: float) -> Iterator[str]:
+        yield from super().violations(total, inflation, chance)
+        yield from tampering.violations(self, total, inflation, chance)
 
     @classmethod
     def _design(cls, setting: Setting) -> Any:
