@@ -1,13 +1,14 @@
 """What the server can do about false vectors: screen those that it sees, and check the sums."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.configs import RoundConfig
-from fedfreq.errors import MalformedError
+from fedfreq.errors import FedfreqError, MalformedError, RoundFailedError
 from fedfreq.protocols.checks import check_chance, pooled_violations, violations
 
 from .query import Query, Round
@@ -68,6 +69,18 @@ def review(query: Query, rounds: Sequence[Round]) -> list[str]:
         return []
     said = f"These results were tampered with, or a node is faulty: {'; '.join(found[:_NAMED])}."
     return [said + mend * (query.setting.cohorts > 1)]
+
+
+@contextmanager
+def explaining(tampered: Sequence[str]) -> Iterator[None]:
+    """An estimator may fail on sums that no users could give. The error then says so."""
+    try:
+        with np.errstate(all="ignore") if tampered else nullcontext():
+            yield
+    except (ArithmeticError, LookupError, ValueError) as error:
+        if not tampered or isinstance(error, FedfreqError):
+            raise
+        raise RoundFailedError(f"the sums cannot be read. {tampered[0]}") from error
 
 
 def _listed(names: Sequence[str]) -> str:
