@@ -123,6 +123,11 @@ class Shard:
         )
 
 
+def nodes_asked(options: Options) -> int | None:
+    """How many nodes the options call for, if they say."""
+    return options.nodes or (options.rounds or 0) * (options.cohort_size or 0) or None
+
+
 @dataclass(frozen=True, eq=False)
 class Simulation:
     """A data set spread over nodes. The same data, options and key give the same one.
@@ -150,7 +155,7 @@ class Simulation:
     @cached_property
     def population(self) -> Population:
         options, rng = self.given, generator(self.dropouts.key, "nodes")
-        nodes = options.nodes or (options.rounds or 0) * (options.cohort_size or 0) or None
+        nodes = nodes_asked(options)
         population = Population.split(self.dataset, nodes, rng, rounds=options.rounds or 1)
         if (options.rounds or 1) > population.nodes:
             raise InputError(f"{options.rounds} rounds need more than {population.nodes} nodes")

@@ -57,6 +57,8 @@ def default_plots(sweep: Sweep) -> Iterator[Plot]:
     scores = ["max_error", "mse_frequency", *["mse_mean"] * has_means]
     for axis in numeric or list(axes)[:1] or ["epsilon"]:
         yield Plot(axis, [*scores, "upload_bytes_per_node"])
+        if sweep.own_measures:
+            yield Plot(axis, sweep.own_measures)
     if numeric and len(sweep.table["upload_bytes_per_node"].drop_null().unique()) > 1:
         yield Plot("upload_bytes_per_node", ["max_error"], along=numeric[0])
 

@@ -10,13 +10,20 @@ OPTIONS: dict[str, type] = {
     for name, option in KNOWN.items()
     if name not in NOT_SETTINGS
 }
-EXTRAS: dict[str, type] = {"data": str, "masks": bool, "sizing": str, "threshold": float}
+EXTRAS: dict[str, type] = {
+    "data": str,
+    "masks": bool,
+    "sizing": str,
+    "threshold": float,
+    "users_per_node": int,
+}
 SETTINGS = {"data": str} | OPTIONS | EXTRAS
 
 # A trial may work these out itself. The column has what it used, and asked_NAME what it was given.
 RESOLVED = (
     *("users", "nodes", "rounds", "cohort_size", "neighbours", "node_users"),
     *("rows", "width", "max_items", "variant", "passes", "adjacency"),
+    *OPTIONS.keys() & {"cells"},
 )
 
 MEASURES = {
@@ -40,6 +47,12 @@ MEASURES = {
             f"coverage_{side}": f"coverage of the {side}'s interval",
         }.items()
     },
+    "gain_frequency": "gain in frequency",
+    "gain_mean": "gain in mean",
+    "fake_users": "fake users counted",
+    "tampered": "share marked as tampered with",
+    "protocol_threshold": "users who make a string found",
+    "amplified_epsilon": "amplified epsilon",
     "epsilon_spent": "epsilon spent",
     "delta_spent": "delta spent",
     "noise_sigma": "sigma of a cell's noise",

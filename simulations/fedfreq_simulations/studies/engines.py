@@ -26,14 +26,9 @@ def outcomes(
     asked = where.engine == "ray" or (
         where.engine == "auto" and (where.ray_address or where.workers)
     )
-    in_main = any(
-        point.settings[name].startswith("__main__:")
-        for trial in trials
-        for point in trial.points.values()
-        for name in ("protocol", "estimator")
-    )
+    in_main = any(name.startswith("__main__:") for trial in trials for name in trial.imports)
     if asked and in_main:
-        raise InputError("Ray's workers cannot import __main__: move that class to a module")
+        raise InputError("Ray's workers cannot import __main__: move that code to a module")
     may_move = where.engine == "auto" and not in_main and (os.cpu_count() or 1) > 1
     began = time.perf_counter()
     while waiting and not asked:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedfreq.errors import InputError
+from fedfreq.option import Option
 from fedfreq.options import Options, distributed, normalised
 from fedfreq.protocols.registry import estimator_named
+from fedfreq.simulation.model import nodes_asked
+from fedfreq.users import MAX_USERS
 from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, KNOWN, NOT_SETTINGS, OPTIONS
 
 SIZINGS = ("worst-case", "instance")
@@ -20,6 +23,8 @@ _FIRST_OPTIONS = (
     *("node_column", "round_column", "dropout", "max_items", "rows", "width", "hashes"),
     *("target_error", "budget", "passes", "variant"),
 )
+_FIRST_EXTRAS = ("data", "masks", "sizing", "threshold", "value_range")
+_USERS_PER_NODE = Option(int, low=1, high=MAX_USERS)
 _FIRST_DEFAULTS = {"estimator": "bayes", "adjacency": "add-remove", "hashes": "hybrid"}
 
 
@@ -43,7 +48,8 @@ class Point:
             {k: v for k, v in self.given.items() if k not in OPTIONS}
             | known
             | fixed
-            | {k: self.settings[k] for k in (*EXTRAS, "value_range")}
+            | {k: self.settings[k] for k in _FIRST_EXTRAS}
+            | {k: self.settings[k] for k in EXTRAS if self.settings[k] is not None}
         )
 
 
@@ -138,6 +144,8 @@ def _checked(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & NOT_SETTINGS:
         raise InputError(f"{name.replace('_', '-')} is no setting of a trial")
     options = Options.of(given)
+    own["users_per_node"] = _USERS_PER_NODE.checked("users_per_node", own["users_per_node"])
+    options = _populated(options, own["users_per_node"])
     protocol, target = options.protocol_class, options.own.get("target_error")
     estimator_named(protocol, options.estimator)
     if not own["data"] or not isinstance(own["data"], str):
@@ -158,6 +166,19 @@ def _checked(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         "masks": bool(own["masks"]),
         "sizing": own["sizing"] if target else None,
     }
+
+
+def _populated(options: Options, users_per_node: int | None) -> Options:
+    """Where the nodes are given, they set the users. Otherwise a trial works out the nodes."""
+    if not users_per_node:
+        return options
+    if options.node_column:
+        raise InputError("give users-per-node or node-column, not both")
+    if not (nodes := nodes_asked(options)):
+        return options
+    if options.users:
+        raise InputError("users-per-node and the nodes set the users: leave users unset")
+    return options.changed(users=nodes * users_per_node)
 
 
 def _label(value: Any) -> Any:

@@ -12,9 +12,11 @@ from pyarrow import parquet
 
 from fedfreq.data import builtin
 from fedfreq.data.columns import Columns
+from fedfreq.domain import DISCOVER, FROM_DATA
 from fedfreq.errors import InputError
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import load_dataset
+from fedfreq.simulation.poisoning import Poisoning
 from fedfreq_simulations.studies import words
 from fedfreq_simulations.studies.points import Point, describe
 from fedfreq_simulations.studies.study import Study
@@ -77,18 +79,23 @@ def check(study: Study, paths: Mapping[str, Path]) -> None:
     largest: dict[object, Point] = {}
     for point in sorted(study.points, key=lambda point: point.settings["users"] or 0):
         data, options = located(point.settings, paths)
-        largest[data, Columns.of(options), options.domain, options.value_range, options.keys] = (
-            point
-        )
+        reading = Columns.of(options), options.domain, options.value_range, options.keys
+        attack = options.attack, options.attackers is None, options.targets
+        largest[data, reading, attack] = point
     for point in largest.values():
         data, options = located(point.settings, paths)
         try:
             few = replace(options, users=1) if data in builtin.SYNTHETIC else options
-            load_dataset(data, few, generator(0))
+            Poisoning.of(options, load_dataset(data, few, generator(0)).domain)
         except InputError as error:
             where = describe(point.labels) or point.settings["data"]
             raise InputError(f"at {where}: {error}") from None
 
 
 def _names(point: Point) -> set[str]:
-    return {point.settings[name] for name in FILE_SETTINGS} - {None}
+    return {point.settings[name] for name in FILE_SETTINGS} - {None, *_unlisted(point)}
+
+
+def _unlisted(point: Point) -> set[str]:
+    """As a domain, these words name no file."""
+    return {DISCOVER, FROM_DATA} - {point.settings["data"]}

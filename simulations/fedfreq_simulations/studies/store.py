@@ -24,6 +24,7 @@ RESULTS = "results.parquet"
 FORMAT = 1
 _TYPES: dict[type, str] = {int: "int64", float: "float64", bool: "bool", str: "string"}
 _SCORES = ("max_error", "mse_frequency", "mse_mean", "upload_bytes_per_node")
+_GAINS = ("gain_frequency", "gain_mean")
 _PRINTED = 30
 
 
@@ -77,6 +78,13 @@ class Sweep:
                 groups.setdefault(row["point"], []).append(row)
         return dict(sorted(groups.items()))
 
+    @property
+    def own_measures(self) -> list[str]:
+        """The columns that this study is there for: an attack's gains, and its own metrics."""
+        table = self.table
+        wanted = *_GAINS, *self.about.get("metrics", ())
+        return [n for n in wanted if n in table.column_names and table[n].null_count < len(table)]
+
     def summary(self) -> list[list[str]]:
         """A header, then each point's means. Sizes that varied without being asked to are shown."""
         groups = self.by_point
@@ -88,6 +96,7 @@ class Sweep:
             and any(row[name] not in (None, row[f"asked_{name}"]) for row in rows)
         ]
         columns = sizes + [name for name in _SCORES if any(row[name] is not None for row in rows)]
+        columns += self.own_measures
         return [["point", *map(words, columns)]] + [
             [self.name_of(point), *(shown(mean(group, name)) for name in columns)]
             for point, group in groups.items()
@@ -104,7 +113,9 @@ class Sweep:
         left_out = [f"Left out {name}: {mend}." for name, mend in self.about["left_out"].items()]
         partial = self.table["status"].to_pylist().count("partial")
         lost = [f"{partial} rows lost rounds, and are scored on the users who were counted."]
-        return self.failures + left_out + lost * bool(partial)
+        marked = sum(bool(row.get("tampered")) for rows in self.by_point.values() for row in rows)
+        tampered = [f"{marked:,} rows are marked as tampered with."]
+        return self.failures + left_out + lost * bool(partial) + tampered * bool(marked)
 
 
 def mean(rows: list[dict[str, Any]], column: str) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from fedfreq.errors import InputError
 from fedfreq_simulations.studies import points
 from fedfreq_simulations.studies.columns import COLUMNS, ITEM_COLUMNS
+from fedfreq_simulations.studies.metrics import Metric, read_metrics
 from fedfreq_simulations.studies.points import Point, key
 
 FORMAT = 1
@@ -18,7 +19,7 @@ MAX_ROWS = 100_000
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("format", "repeats", "seed"), int),
     **dict.fromkeys(("title", "about"), str),
-    **dict.fromkeys(("inputs", "fixed", "axes", "quick"), Mapping),
+    **dict.fromkeys(("inputs", "fixed", "axes", "metrics", "quick"), Mapping),
     **dict.fromkeys(("cases", "figures"), list),
     "keep_estimates": bool,
 }
@@ -61,6 +62,7 @@ class Study:
     points: list[Point]
     plots: list[Plot]
     home: Path
+    metrics: list[Metric]
 
     @classmethod
     def read(cls, source: str | os.PathLike[str] | Mapping[str, Any], quick: bool = False) -> Self:
@@ -69,7 +71,7 @@ class Study:
             return cls._of(source, quick, "Sweep", Path.cwd())
         path = Path(source).expanduser()
         if (home := str(path.absolute().parent)) not in sys.path:
-            sys.path.append(home)  # for a protocol or an estimator beside the study
+            sys.path.append(home)  # for the user's own modules beside the study
         try:
             content = tomllib.loads(path.read_text("utf-8-sig"))
             return cls._of(content, quick, path.stem, path.absolute().parent)
@@ -96,6 +98,8 @@ class Study:
         if (rows := points.count(table) * repeats) > MAX_ROWS:
             raise InputError(f"a study has at most {MAX_ROWS:,} rows of results, not {rows:,}")
         spanned, keep = list(points.points(table)), top.get("keep_estimates", False)
+        taken = {name for point in spanned for name in (*point.labels, *point.settings)}
+        metrics = read_metrics(_keyed(top.get("metrics", {})), taken | COLUMNS.keys())
         return cls(
             title=top.get("title", name) + (" (quick form)" if quick else ""),
             about=" ".join(top.get("about", "").split()),
@@ -104,8 +108,9 @@ class Study:
             keep_estimates=keep,
             inputs={name: str(words) for name, words in top.get("inputs", {}).items()},
             points=spanned,
-            plots=[_plot(figure, spanned, keep) for figure in top.get("figures", [])],
+            plots=[_plot(figure, spanned, keep, metrics) for figure in top.get("figures", [])],
             home=home,
+            metrics=metrics,
         )
 
 
@@ -126,7 +131,7 @@ def _table(top: Mapping[str, Any]) -> dict[str, Any]:
     return fixed | {"case": named} | axes
 
 
-def _plot(figure: Any, spanned: list[Point], keep_estimates: bool) -> Plot:
+def _plot(figure: Any, spanned: list[Point], keep_estimates: bool, metrics: list[Metric]) -> Plot:
     if not isinstance(figure, Mapping) or not {"x", "y"} <= figure.keys():
         raise InputError("each figure is a table with x and y")
     kinds = {part.name: str for part in fields(Plot)} | {"y": list, "where": Mapping}
@@ -139,6 +144,7 @@ def _plot(figure: Any, spanned: list[Point], keep_estimates: bool) -> Plot:
     plot = Plot(y=y, title=title, where=where, **{part: key(name) for part, name in given.items()})
     axes = {axis for point in spanned for axis in point.labels}
     numbers = {name for name, kind in COLUMNS.items() if kind in (int, float)}
+    numbers |= {metric.column for metric in metrics}
     if plot.per_item and not keep_estimates:
         raise InputError(f"a figure against {plot.x} needs keep-estimates = true")
     for names, known, kind in (

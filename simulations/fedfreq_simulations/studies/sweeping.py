@@ -103,6 +103,7 @@ def prepared(
         # Titles and figures are left out, so that they can change without another run.
         identity = [study.seed, study.repeats, study.keep_estimates, files]
         identity += [[point.labels, point.identity()] for point in study.points]
+        identity += [[metric.column, metric.name] for metric in study.metrics]
         manifest = {
             "format": store.FORMAT,
             "digest": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest(),
@@ -112,6 +113,7 @@ def prepared(
             "files": files,
             "left_out": sources.lacking(whole, inputs),
             "points": [point.labels for point in study.points],
+            "metrics": [metric.column for metric in study.metrics],
             "figures": [asdict(plot) for plot in study.plots],
         }
         job = CheckedStudy(study, paths, manifest, out, where)

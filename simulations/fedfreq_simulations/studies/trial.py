@@ -1,5 +1,6 @@
 """One trial: collect one query's sums, and read them with each estimator."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,11 +14,12 @@ from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
 from fedfreq.results.result import Result, versions
 from fedfreq.simulation.evaluation import Truth, error_profile
-from fedfreq.simulation.model import Simulation
+from fedfreq.simulation.model import Simulation, nodes_asked
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_simulations.studies.columns import COLUMNS, EXTRAS, RESOLVED
+from fedfreq_simulations.studies.metrics import Metric
 from fedfreq_simulations.studies.points import Point
 from fedfreq_simulations.studies.study import Study
 from fedfreq_strategies import simulated
@@ -25,6 +27,7 @@ from fedfreq_strategies.query import Query, nodes_in
 
 FILE_SETTINGS = ("data", "domain")
 Row = dict[str, Any]
+_ATTACK = ("gain_frequency", "gain_mean", "fake_users")
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,18 @@ class Trial:
     seed: int
     points: dict[int, Point]
     keep_estimates: bool
+    metrics: list[Metric] = field(default_factory=list)
 
     @property
     def settings(self) -> dict[str, Any]:
         return next(iter(self.points.values())).settings
+
+    @property
+    def imports(self) -> list[str]:
+        """The settings and metrics that may be a `module:name`, which a worker then imports."""
+        kinds = ("protocol", "estimator", "attack")
+        named = [point.settings[kind] for point in self.points.values() for kind in kinds]
+        return [name for name in (*named, *(m.source for m in self.metrics)) if type(name) is str]
 
     def run(self, paths: Mapping[str, Path]) -> Outcome:
         """Whatever a protocol or an estimator raises becomes a failed row."""
@@ -72,6 +83,7 @@ class Trial:
                 result = shortcut.read(simulation, query, point.settings["estimator"])
                 row["decode_cpu_seconds"] = time.process_time() - began
                 row |= _scores(result, query, point.settings["threshold"])
+                row |= {metric.column: metric.of(result) for metric in self.metrics}
                 if self.keep_estimates:
                     outcome.estimates.append(self._estimates(result, number))
             except Exception as error:
@@ -85,6 +97,9 @@ class Trial:
     def _simulation(self, paths: Mapping[str, Path]) -> Simulation:
         data, options = located(self.settings, paths)
         simulation = Simulation(data, replace(options, seed=self.seed))
+        if (each := self.settings["users_per_node"]) and not nodes_asked(options):
+            nodes = math.ceil((options.users or simulation.dataset.users.total) / each)
+            simulation = replace(simulation, given=simulation.given.changed(nodes=nodes))
         if not self.settings["sizing"]:
             return simulation
         width = _oracle_width(simulation, self.settings["sizing"], self.settings["target_error"])
@@ -121,7 +136,7 @@ def trials(study: Study) -> list[Trial]:
         groups.setdefault(repr(point.labels | {"estimator": None}), {})[number] = point
     plan = [(repeat, group) for repeat in range(study.repeats) for group in groups.values()]
     return [
-        Trial(number, repeat, study.seed + repeat, group, study.keep_estimates)
+        Trial(number, repeat, study.seed + repeat, group, study.keep_estimates, study.metrics)
         for number, (repeat, group) in enumerate(plan)
     ]
 
@@ -177,9 +192,15 @@ def _costs(simulation: Simulation, query: Query) -> Row:
 def _scores(result: Result, query: Query, threshold: float) -> Row:
     info, truth = result.info, result.truth
     assert truth is not None
-    facts = query.rounds[-1].config.protocol.facts()
+    facts = {**query.rounds[-1].config.protocol.facts(), **result.estimate.facts}
+    told = ("status", "trust", "adjacency", "pilot", "tampered", "amplified_epsilon", *facts)
     scores = {
-        **{name: info.get(name) for name in ("status", "trust", "adjacency", "pilot", *facts)},
+        **{
+            f"protocol_{name}" if name in EXTRAS else name: info[name]
+            for name in told
+            if isinstance(info.get(name), str | int | float)
+        },
+        **{name: info["simulation"].get(name) for name in _ATTACK},
         **{name: info[name] for name in info if name.endswith("_bytes_per_node")},
         "epsilon_spent": info["epsilon"],
         "delta_spent": info["delta"],
