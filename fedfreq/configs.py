@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fedfreq.arrays import Ints
+from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError
 from fedfreq.options import Options
@@ -19,6 +19,7 @@ from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import Cost, Protocol
 from fedfreq.protocols.registry import protocol_named
+from fedfreq.statistic import statistic_of
 from fedfreq.summation import AGGREGATORS, Aggregator, Cohort, Floors, Layout, wire
 from fedfreq.users import Users
 
@@ -67,6 +68,7 @@ class HandshakeRequest(Opening):
     The budget, ``name``, ``seeded`` and ``central`` are the server's promise; the node checks and
     prices each round again.
     ``simulation`` tells Flower's simulated nodes what data to hold; other nodes ignore it.
+    ``by`` is the column of a breakdown.
     """
 
     PART = "handshake"
@@ -81,6 +83,7 @@ class HandshakeRequest(Opening):
     seeded: bool
     central: bool
     simulation: str = ""
+    by: str = ""
 
     @classmethod
     def opening(cls, query: str, options: Options, domain: Domain) -> Self:
@@ -88,7 +91,14 @@ class HandshakeRequest(Opening):
         budget = promise.epsilon, promise.delta, promise.adjacency
         kind = options.protocol, options.seed is not None, options.noise == "central"
         data = options.table or "", domain.digest, domain.has_values
-        return cls(query, *data, *budget, *kind, aggregations=options.aggregator_choices)
+        return cls(
+            query,
+            *data,
+            *budget,
+            *kind,
+            by=options.by or "",
+            aggregations=options.aggregator_choices,
+        )
 
 
 @dataclass(frozen=True)
@@ -222,6 +232,11 @@ class RoundConfig(SumConfig):
         """The noise's variance in a sum of ``nodes`` vectors, over the accounted one."""
         return 1.0 if self.central else nodes / self.aggregator.noise_shares(self.cohort)
 
+    def unnoised(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
+        statistic = statistic_of(domain)
+        held = statistic.contributions(users, domain, rng)
+        return self.protocol.encode(held, statistic.counted(domain), rng)
+
     def encode(
         self, users: Iterable[Users], domain: Domain, rng: np.random.Generator, nodes: int = 1
     ) -> Ints:
@@ -233,10 +248,14 @@ class RoundConfig(SumConfig):
         """
         vector = np.zeros(self.protocol.length, np.int64)
         for batch in chain.from_iterable(group.batches() for group in users):
-            vector += self.protocol.encode(batch, domain, rng)
+            vector += self.unnoised(batch, domain, rng)
         if not self.central and (variance := self.protocol.noise()) is not None:
-            vector += draw(variance, self.protocol.noise_dispersion, self.inflation(nodes), rng)
+            vector += self.noise(variance, rng, nodes)
         return vector
+
+    def noise(self, variance: Floats, rng: np.random.Generator, nodes: int) -> Ints:
+        """What ``nodes`` nodes add to cells whose whole noise has the (cells,) variances."""
+        return draw(variance, self.protocol.noise_dispersion, self.inflation(nodes), rng)
 
 
 def field_values(instance: Any) -> dict[str, Any]:

@@ -19,19 +19,22 @@ from fedfreq.errors import InputError
 MAX_ITEMS = 5_000_000
 DISCOVER, FROM_DATA = "discover", "data"  # what --domain takes in place of a list
 FREQUENCY = "frequency"
+ALL = "all"  # the one item of a query that ignores the items
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Domain:
     """Items as text. ``ranges`` is (items, 2), low and high, or None when there are no values.
 
-    ``statistic`` names what is asked about the items, and ``breakdown`` within which groups.
+    ``statistic`` names what is asked about the items, and ``breakdown`` within which groups. With
+    ``pooled``, every row counts as the one item ALL.
     """
 
     items: tuple[str, ...]
     ranges: Floats | None = None
     statistic: str = FREQUENCY
     breakdown: Breakdown | None = None
+    pooled: bool = False
 
     @classmethod
     def of(cls, items: Iterable[object], value_range: ArrayLike | None = None) -> Self:
@@ -53,7 +56,7 @@ class Domain:
     @classmethod
     def unlisted(cls, value_range: ArrayLike | None = None) -> Self:
         """Any string may be an item. It counts as the longest of lists, and has one range."""
-        return replace(cls.of([DISCOVER], value_range), items=())
+        return cls(()).with_range(value_range)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -61,9 +64,11 @@ class Domain:
         domain = cls.of(items, ranges) if items else cls.unlisted(ranges)
         if not asked:
             return domain
-        statistic, by = asked
+        statistic, by, pooled = asked
         breakdown = by and Breakdown(str(by[0]), tuple(map(str, by[1])), tuple(map(float, by[2])))
-        return replace(domain, statistic=str(statistic), breakdown=breakdown or None)
+        return replace(
+            domain, statistic=str(statistic), breakdown=breakdown or None, pooled=bool(pooled)
+        )
 
     @cached_property
     def as_bytes(self) -> bytes:
@@ -71,8 +76,8 @@ class Domain:
         if ranges is not None and (ranges == ranges[0]).all():
             ranges = ranges[0]
         fields = [self.items, None if ranges is None else ranges.tolist()]
-        if self.breakdown or self.statistic != FREQUENCY:
-            fields += [self.statistic, self.breakdown and astuple(self.breakdown)]
+        if self.breakdown or self.pooled or self.statistic != FREQUENCY:
+            fields += [self.statistic, self.breakdown and astuple(self.breakdown), self.pooled]
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @cached_property
@@ -98,11 +103,20 @@ class Domain:
         """How many groups there are; 0 without a breakdown."""
         return len(self.breakdown or ())
 
+    def with_range(self, value_range: ArrayLike | None) -> Self:
+        ranges = self.of(self.items or [DISCOVER], value_range).ranges
+        return replace(self, ranges=ranges)
+
     def range_of(self, item: Ints) -> tuple[Floats, Floats]:
         """The lowest and the highest value of the items at these positions."""
         assert self.ranges is not None
         item = item if self.listed else np.zeros_like(item)
         return self.ranges[:, 0][item], self.ranges[:, 1][item]
+
+    def scale(self, values: Floats, item: Ints) -> Floats:
+        """Clip values of these items to their ranges, and turn those into [-1, 1]."""
+        low, high = self.range_of(item)
+        return np.asarray((values.clip(low, high) - low) / (high - low) * 2 - 1)
 
     def unscale(self, scaled: Floats, item: Ints | None = None) -> Floats:
         """Turn values in [-1, 1] into the user's units: one for each item, or those of ``item``."""

@@ -9,6 +9,10 @@ class InputError(FedfreqError, ValueError):
     """An option, a file or a folder cannot be used."""
 
 
+class NoGroupColumnError(InputError):
+    """A table's header lacks the column of a breakdown."""
+
+
 class TargetMissedError(InputError):
     """The sums show that the answer is less accurate than was asked. ``result`` has it anyway."""
 

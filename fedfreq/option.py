@@ -1,8 +1,12 @@
 """How an option is declared and checked."""
 
+import csv
+import io
 import math
 import numbers
 import os
+import reprlib
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,7 +15,9 @@ from fedfreq.errors import InputError
 
 @dataclass(frozen=True)
 class Option:
-    """``kind`` is int, float, str, bool, or tuple for a range of two numbers.
+    """``kind`` is int, float, str, bool, tuple for a range of two numbers, or list.
+
+    A list may be given as a sequence, and is kept as text with commas: see ``entries``.
 
     A run may resume with another value "never", "after the pilot" alone, or "always".
     """
@@ -30,6 +36,12 @@ class Option:
         """The value as its kind, also if it came as text; the default for None."""
         if value is None:
             return self.default
+        if self.kind is list:
+            if isinstance(value, os.PathLike | str) or not isinstance(value, Iterable):
+                return str(value)
+            line = io.StringIO()
+            csv.writer(line, lineterminator="").writerow([*value, ""])
+            return line.getvalue()
         if self.kind is str:
             wanted = " or ".join(self.choices) or "text"
             fits = isinstance(value, str | int | os.PathLike) and value in (self.choices or [value])
@@ -50,8 +62,21 @@ class Option:
             if fits := self.low <= number <= self.high and (self.kind is float or number % 1 == 0):
                 value = number
         if not fits:
-            raise InputError(f"{flag(name)} must be {wanted}, not {value!r}")
+            raise InputError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}")
         return self.kind(value)
+
+
+def entries(text: str) -> tuple[str, ...]:
+    """The entries of a list option. One that holds a comma is in double quotes."""
+    cells = next(csv.reader([text], skipinitialspace=True), ())
+    return tuple(filter(None, map(str.strip, cells)))
+
+
+def number_entries(name: str, text: str) -> tuple[float, ...]:
+    found = tuple(float(_number(entry)) for entry in entries(text))
+    if not found or any(map(math.isnan, found)):
+        raise InputError(f"{flag(name)} takes numbers between commas, not {reprlib.repr(text)}")
+    return found
 
 
 def flag(name: str) -> str:

@@ -9,14 +9,19 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Self
 
+from fedfreq.breakdown import Breakdown
+from fedfreq.domain import DISCOVER, FREQUENCY
 from fedfreq.errors import InputError
-from fedfreq.option import Option, flag
+from fedfreq.option import Option, flag, number_entries
 from fedfreq.protocols.base import Protocol
 from fedfreq.protocols.registry import BUILT_IN, protocol_named
 from fedfreq.summation import AGGREGATORS, MODES, Aggregator
 
 MAX_NODES = 1_000_000
 MAX_ROUNDS = 10_000
+DISTRIBUTION, DISCOVERY = "distribution", "discovery"
+_QUANTILES, _MOST_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95), 100
+_GIVE_A_LIST = "give --domain FILE, or --domain data to list the data's items, which is not private"
 
 
 def _option(kind: type, default: Any, group: str, text: str, low: float = 1, **rules: Any) -> Any:
@@ -32,17 +37,30 @@ class Options:
     """
 
     user: str | None = _option(str, None, "Data", "User column; 'none' makes each row a user.")
-    item: str | None = _option(str, None, "Data", "Item column: a name, or a number from 1.")
+    item: str | None = _option(
+        str, None, "Data", "Item column: a name, a number from 1, or 'none'."
+    )
     value: str | None = _option(str, None, "Data", "Value column; 'none' ignores values.")
     count: str | None = _option(str, None, "Data", "Column of how many users a row stands for.")
     delimiter: str | None = _option(str, None, "Data", "What separates the columns.")
     value_range: tuple[float, float] | None = _option(
         tuple, None, "Data", "Public lowest and highest value; others are clipped."
     )
-    domain: str | None = _option(str, None, "Data", "File that lists the possible items.")
+    domain: str | None = _option(
+        str, None, "Data", "File that lists the possible items, or discover, or data."
+    )
     table: str | None = _option(str, None, "Data", "Which table deployed nodes read.")
     users: int | None = _option(int, None, "Data", "Draw this many users.", high=10**9)
     keys: int | None = _option(int, None, "Data", "Keys in a synthetic data set.", high=10**6)
+
+    statistic: str | None = _option(
+        str, None, "Question", "What to estimate.", choices=(FREQUENCY, "total", DISTRIBUTION)
+    )
+    by: str | None = _option(str, None, "Question", "Column to break the answer down by.")
+    groups: str | None = _option(list, None, "Question", "Public groups for --by, or their file.")
+    edges: str | None = _option(list, None, "Question", "Edges of the bands for --by.")
+    quantiles: str | None = _option(list, None, "Question", "Quantiles of a distribution.")
+    like: str | None = _option(str, None, "Question", "Reuse the sizes of the run in this folder.")
 
     protocol: str = _option(str, "sketch", "Protocol", f"{', '.join(BUILT_IN)} or module:Class.")
     estimator: str | None = _option(str, None, "Protocol", "One of the protocol's, or module:name.")
@@ -109,6 +127,8 @@ class Options:
             object.__setattr__(self, name, option.checked(name, getattr(self, name)))
         if unused := inapplicable(self.as_json()):
             raise InputError(next(iter(unused.values())))
+        object.__setattr__(self, "protocol", _protocol_name(vars(self)))
+        self._check_question()
         declared = self.protocol_class.options
         own = {name: option.checked(name, self.own.get(name)) for name, option in declared.items()}
         object.__setattr__(self, "own", own)
@@ -117,8 +137,9 @@ class Options:
         self.for_protocol()
         if 50 < self.epsilon < math.inf:
             raise InputError("--epsilon is at most 50, or inf for no noise")
+        given = self.as_json()
         for first, second in _EXCLUSIVE:
-            if getattr(self, first) is not None and getattr(self, second) is not None:
+            if given.get(first) is not None and given.get(second) is not None:
                 raise InputError(f"give {flag(first)} or {flag(second)}, not both")
         if self.trust_mode and self.aggregation != "secure":
             raise InputError(f"give --trust-mode or --aggregation {self.aggregation}, not both")
@@ -132,6 +153,33 @@ class Options:
             raise InputError(f"{self.rounds} rounds need more than {self.nodes} nodes")
         if self.ray_address and self.engine == "local":
             raise InputError("--ray-address needs --engine ray or auto")
+
+    def _check_question(self) -> None:
+        protocol, statistic = self.protocol_class, self.statistic or FREQUENCY
+        if protocol.discovers != (self.domain == DISCOVER):
+            if not protocol.discovers:
+                raise InputError(f"{self.protocol} cannot discover the items: {_GIVE_A_LIST}")
+            if self.domain:
+                raise InputError(f"{self.protocol} finds the items itself: leave --domain unset")
+            object.__setattr__(self, "domain", DISCOVER)
+        if self.pooled and self.domain:
+            raise InputError("--item none makes all rows one item: leave --domain unset")
+        if statistic != FREQUENCY:
+            if not protocol.measure:
+                mend = _GIVE_A_LIST if protocol.discovers else "use --protocol sketch"
+                raise InputError(f"{self.protocol} cannot serve --statistic {statistic}: {mend}")
+            if self.estimator not in (None, protocol.default_estimator()):
+                raise InputError(f"--statistic {statistic} has its own estimator, and no other")
+        if self.by and not protocol.breaks_down:
+            raise InputError(f"{self.protocol} cannot serve --by: use --protocol sketch")
+        if bool(self.by) != bool(self.groups or self.edges):
+            raise InputError("--by COLUMN goes with the public --groups a,b,c or --edges 0,18,65")
+        if self.by and self.edges:
+            Breakdown(self.by, edges=number_entries("edges", self.edges))
+        if self.quantiles and statistic != DISTRIBUTION:
+            raise InputError("--quantiles is for --statistic distribution")
+        if len(self.levels) > _MOST_QUANTILES or not all(0 < q < 1 for q in self.levels):
+            raise InputError(f"--quantiles takes up to {_MOST_QUANTILES} numbers between 0 and 1")
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -157,6 +205,16 @@ class Options:
     @cached_property
     def protocol_class(self) -> type[Protocol]:
         return protocol_named(self.protocol)
+
+    @property
+    def pooled(self) -> bool:
+        return (self.item or "").strip().casefold() == "none"
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The quantiles to report, in rising order."""
+        given = self.quantiles and number_entries("quantiles", self.quantiles)
+        return tuple(sorted(set(given or _QUANTILES)))
 
     @property
     def local(self) -> bool:
@@ -188,7 +246,13 @@ class Options:
 COMMON: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}
 """The options that do not belong to a protocol."""
 
-_EXCLUSIVE = (("nodes", "node_column"), ("rounds", "round_column"), ("cohort_size", "round_column"))
+_EXCLUSIVE = (
+    ("groups", "edges"),
+    ("like", "target_error"),
+    ("nodes", "node_column"),
+    ("rounds", "round_column"),
+    ("cohort_size", "round_column"),
+)
 # A local report brings its own noise, and does not hide that its user is there.
 _NOT_LOCAL = {"noise": "central", "adjacency": "add-remove"}
 
@@ -217,6 +281,21 @@ def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
     return unset | {name: value for name, value in named if value is not None and value != ""}
 
 
+def discovering(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with discovery in place of a sketch that has no list and must be private."""
+    given = normalised(settings)
+    checked = {name: COMMON[name].checked(name, given.get(name)) for name in ("epsilon", "item")}
+    unlisted = not given.get("domain") and not Options(item=checked["item"]).pooled
+    if unlisted and _protocol_name(given) == "sketch" and math.isfinite(checked["epsilon"]):
+        given["domain"] = DISCOVER
+    return given
+
+
+def _protocol_name(settings: Mapping[str, Any]) -> str:
+    name: str = COMMON["protocol"].checked("protocol", settings.get("protocol"))
+    return DISCOVERY if name == "sketch" and settings.get("domain") == DISCOVER else name
+
+
 def distributed(queries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Each query's ``normalised`` settings that apply to it. Each must apply to some query."""
     unused = [inapplicable(settings) for settings in queries]
@@ -232,7 +311,7 @@ def distributed(queries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 def inapplicable(settings: Mapping[str, Any]) -> dict[str, str]:
     """The ``normalised`` settings that their protocol does not take, each with its error."""
-    name = COMMON["protocol"].checked("protocol", settings.get("protocol"))
+    name = _protocol_name(settings)
     protocol = protocol_named(name)
     for clash in protocol.options.keys() & {*COMMON, "set", "data", "out"}:
         raise InputError(f"{name} declares the option {clash!r}, which is fedfreq's own")
@@ -248,6 +327,7 @@ def inapplicable(settings: Mapping[str, Any]) -> dict[str, str]:
             given = f"{flag(key)} {_NOT_LOCAL.get(key, '')}".strip()
             if settings[key] is not None:
                 errors[key] = f"{given} is for --protocol {' or '.join(takers)}, not {name}"
+                errors[key] += f": {_GIVE_A_LIST}" * protocol.discovers
         else:
             close = difflib.get_close_matches(key, [*built_in_options(), *protocol.options], 1)
             hint = f"; did you mean {close[0].replace('_', '-')!r}?" if close else ""

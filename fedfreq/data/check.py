@@ -1,10 +1,13 @@
 """Tell a node's operator how their file will be read. The text is exact, so it stays local."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from fedfreq.data.cleaning import positions, to_users
+from fedfreq.data.cleaning import to_users
 from fedfreq.data.columns import SHOWN_CHARS, Columns
 from fedfreq.data.files import FilePath
+from fedfreq.data.matching import distinct, positions
 from fedfreq.data.tables import Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
@@ -25,23 +28,23 @@ def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> 
     if not len(table):
         return "\n".join([*lines, "Users: 0"])
 
-    seen = domain or Domain(table.names)
+    seen = domain or Domain.unlisted()
     if seen.has_values and not table.has_values:
         lines.append("A node would refuse to give means: there is no value column (--value)")
-        seen = Domain(seen.items)
+        seen = replace(seen, ranges=None)
     users, cleaning = to_users(table, seen)
-    lines += [f"Users: {users.total:,}", f"Distinct items: {len(table.names):,}"]
+    lines += [f"Users: {users.total:,}", f"Distinct items: {len(distinct(table.names)[1]):,}"]
     median, most = np.quantile(users.sizes, [0.5, 0.95], weights=users.count, method="inverted_cdf")
     lines.append(
-        f"Items a user{' in the domain' if domain else ''}: median {median:,}, "
+        f"Items a user{' in the domain' if seen.listed else ''}: median {median:,}, "
         f"95% have at most {most:,}, largest {users.sizes.max():,}"
     )
     if table.value is not None:
         finite = table.value[np.isfinite(table.value)]
         span = f"from {finite.min():g} to {finite.max():g}, " if len(finite) else ""
         lines.append(f"Values: {span}{len(table) - len(finite):,} missing")
-    if domain:
-        lines += _coverage(table, domain)
+    if seen.listed:
+        lines += _coverage(table, seen)
     lines += [note.capitalize() for note in cleaning.notes()] or ["No row was dropped or changed"]
     return "\n".join(lines)
 

@@ -1,14 +1,13 @@
 """Turn a table's rows into users who hold distinct items of the domain, with scaled values."""
 
 from dataclasses import dataclass
-from itertools import repeat
-from unicodedata import normalize
 
 import numpy as np
 
 from fedfreq.arrays import Bools, Ints
+from fedfreq.data.matching import distinct, positions
 from fedfreq.data.tables import Table
-from fedfreq.domain import Domain
+from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import InputError
 from fedfreq.users import Users
 
@@ -19,7 +18,7 @@ _ROUNDING = 1e-12  # Of the range: a mean of values at its limit can round past 
 class Cleaning:
     """What became of a table's rows. These are exact counts, so they never leave a node.
 
-    rows:       all rows of data; each is kept, or is unreadable, outside or repeated
+    rows:       all rows of data; each is kept, or is unreadable, outside, repeated or in no group
     unreadable: rows that a lenient reading dropped
     outside:    rows whose item is not in the domain
     missing:    rows in the domain whose value is missing, unreadable or infinite
@@ -46,40 +45,28 @@ class Cleaning:
         return [f"{change}: {count:,}" for change, count in counts.items() if count]
 
 
-def item_index(domain: Domain) -> dict[str, int]:
-    """Each item's position, also under its composed form: some systems save accents apart."""
-    items = domain.items
-    index = {normalize("NFC", item): at for at, item in enumerate(items) if not item.isascii()}
-    index.update(zip(items, range(len(items)), strict=True))
-    return index
-
-
-def positions(names: tuple[str, ...], domain: Domain, index: dict[str, int] | None = None) -> Ints:
-    """(names,) each name's position in the domain, or -1.
-
-    Given the domain's ``index``, no work is in proportion to the domain, whatever the names are.
-    """
-    if index is None and names == domain.items:
-        return np.arange(len(names))
-    index = index or item_index(domain)
-    found = np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
-    missed = np.flatnonzero(found < 0)
-    found[missed] = [index.get(normalize("NFC", names[at]), -1) for at in missed.tolist()]
-    return found
-
-
 def to_users(
     table: Table, domain: Domain, index: dict[str, int] | None = None
 ) -> tuple[Users, Cleaning]:
-    """Every user of the table remains, even with no pairs. What a row holds is never an error."""
+    """Every user of the table remains, even with no pairs. What a row holds is never an error.
+
+    A user's rows of one item are merged, unless the domain's statistic reads the rows.
+    """
     if domain.has_values and table.value is None:
         raise InputError(
             "the items have a range but the table has no values: name their column with --value"
         )
     users = len(table.key)
-    item = positions(table.names, domain, index)[table.item]
-    inside = item >= 0
-    strays = np.sort(table.user[~inside] << 32 | table.item[~inside])
+    names, place = None, np.zeros(len(table.names), np.int64)
+    if not domain.listed:
+        place, names = distinct(table.names)
+    elif not domain.pooled:
+        place = positions(table.names, domain, index)
+    item = place[table.item]
+    group = table.group if domain.breakdown else None
+    asked = True if group is None else group[table.user] >= 0
+    inside, stray = asked & (item >= 0), asked & (item < 0)
+    strays = np.sort(table.user[stray] << 32 | table.item[stray])
     outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)
 
     values = table.value if domain.has_values else None
@@ -96,25 +83,24 @@ def to_users(
     valueless = 0 if missing is None else int(missing.sum())
     if values is not None and missing is not None:
         values[missing] = 0
-    first = _firsts(pair)
-    if not first.all():
+    if domain.statistic == FREQUENCY and not (first := _firsts(pair)).all():
         pair = pair[first]
         if values is not None:
-            group = np.cumsum(first) - 1
-            usable = np.bincount(group, None if missing is None else ~missing)
+            merged = np.cumsum(first) - 1
+            usable = np.bincount(merged, None if missing is None else ~missing)
             # Dividing first keeps the sum of huge values finite.
-            values = np.bincount(group, values / np.maximum(usable, 1)[group]).astype(float)
+            values = np.bincount(merged, values / np.maximum(usable, 1)[merged]).astype(float)
             missing = None if missing is None else usable == 0
     item = pair & 0xFFFFFFFF
     start = np.concatenate(([0], np.cumsum(np.bincount(pair >> 32, minlength=users))))
     del pair
 
     clipped = None
-    if values is not None and domain.ranges is not None:
-        low, high = domain.ranges[:, 0][item], domain.ranges[:, 1][item]
+    if values is not None:
+        low, high = domain.range_of(item)
         slack = (high - low) * _ROUNDING
         clipped = (values < low - slack) | (values > high + slack)
-        values = (values.clip(low, high) - low) / (high - low) * 2 - 1
+        values = domain.scale(values, item)
         if missing is not None:
             values[missing], clipped[missing] = 0, False
     cleaning = Cleaning(
@@ -125,7 +111,8 @@ def to_users(
         repeated=kept - len(item),
         clipped=0 if clipped is None else int(clipped.sum()),
     )
-    return Users(table.key, start, item, outside, values, clipped, table.count, missing), cleaning
+    held = start, item, outside, values, clipped, table.count, missing
+    return Users(table.key, *held, names, group), cleaning
 
 
 def _firsts(ordered: Ints) -> Bools:

@@ -5,12 +5,16 @@ from collections.abc import Callable
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from fedfreq.arrays import Bools, Floats, Ints, Words
+from fedfreq.breakdown import Breakdown
 from fedfreq.data.arrow import Column, blank, encoded, select
 from fedfreq.data.cells import Cells
+from fedfreq.data.grouping import groups_of_rows, groups_of_users
 from fedfreq.data.rows import Groups, Table
+from fedfreq.domain import ALL
 from fedfreq.users import BATCH, MAX_USERS
 
 MAX_COUNT, MAX_TOTAL = 10**12, 10**15  # Below 2^53, so that counts and sums are exact as floats.
@@ -18,15 +22,18 @@ _SORT_DIGITS = 30  # Numbers in names are padded to this length, so that 2 sorts
 _TOTAL_TOLERANCE = 1e-9  # Relative: a spreadsheet's total differs from ours only by rounding.
 
 
-def to_table(cells: Cells, lenient: bool) -> Table:
+def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
     """Faulty rows are left out, and the table's ``faults`` say why."""
     # A row with a user and no item still shows that the user is there.
     present = np.ones(len(cells.row), bool)
     keep = present.copy()
-    ids = {part: cells.text(part) for part in cells.columns if part not in ("value", "count")}
+    if "item" not in cells.columns:
+        cells.columns["item"] = pa.nulls(len(present), pa.large_string()).fill_null(ALL)
+    ids = {part: cells.text(part) for part in cells.columns if part not in ("value", "count", "by")}
     for part, text in ids.items():
         missing = blank(text)
-        cells.fault(part, missing, "is blank: fill it in or remove the row")
+        if not (by and part == "item"):  # a group's size counts its users who hold nothing
+            cells.fault(part, missing, "is blank: fill it in or remove the row")
         keep &= ~missing
         present &= ~missing | (part == "item")
     value = cells.numbers("value") if "value" in cells.columns else None
@@ -50,6 +57,7 @@ def to_table(cells: Cells, lenient: bool) -> Table:
         key, user = keys[present], np.arange(np.count_nonzero(present))
     else:
         key, user = np.unique(_hashes(select(ids["user"], present)), return_inverse=True)
+    group = groups_of_users(groups_of_rows(cells, by)[present], user, len(key)) if by else None
     user = user[keep[present]]
 
     def groups(part: str) -> Groups | None:
@@ -78,6 +86,7 @@ def to_table(cells: Cells, lenient: bool) -> Table:
         account=f"{cells.account}; {', '.join(parts)}; {len(item):,} rows",
         faults=tuple(cells.faults),
         dropped=dropped,
+        group=group,
     )
 
 

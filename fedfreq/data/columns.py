@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
-from fedfreq.errors import InputError
+from fedfreq.breakdown import Breakdown
+from fedfreq.errors import InputError, NoGroupColumnError
 from fedfreq.option import flag
 from fedfreq.options import Options
 
@@ -21,7 +22,11 @@ _DEFAULT_NAMES = {
 
 @dataclass(frozen=True)
 class Columns:
-    """Each column is a name, a number from 1, ``"none"``, or None for its default name."""
+    """Each column is a name, a number from 1, ``"none"``, or None for its default name.
+
+    The column ``by`` is the server's choice, so it has no part in finding the header or any other
+    column, and it may be one of the others.
+    """
 
     user: str | None = None
     item: str | None = None
@@ -30,10 +35,17 @@ class Columns:
     delimiter: str | None = None
     node_column: str | None = None
     round_column: str | None = None
+    by: Breakdown | None = None
 
     @classmethod
-    def of(cls, options: Options) -> Self:
-        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+    def of(cls, options: Options, by: Breakdown | None = None) -> Self:
+        names = (field.name for field in fields(cls) if field.name != "by")
+        return cls(**{name: getattr(options, name) for name in names}, by=by)
+
+    @property
+    def pooled(self) -> bool:
+        """There is no item column: all rows are one item."""
+        return fold(self.item) == "none" and self.item is not None
 
     @property
     def given(self) -> dict[str, str]:
@@ -46,7 +58,10 @@ class Columns:
     def numbers(self) -> list[int]:
         """The columns' numbers when all are given by number, which means a file has no header."""
         texts = self.given.values()
-        return [int(text) for text in texts] if all(map(str.isdecimal, texts)) else []
+        if not (texts and all(map(str.isdecimal, texts))):
+            return []
+        by = [self.by.column] if self.by and self.by.column.isdecimal() else []
+        return [int(text) for text in (*texts, *by)]
 
     @property
     def names(self) -> set[str]:
@@ -67,8 +82,16 @@ class Columns:
                         f"column: rename one, or choose with {flag(part)}"
                     )
                 found[part] = matches[0]
+        if self.by:
+            matches = [at for at, name in enumerate(header) if fold(name) == fold(self.by.column)]
+            if len(matches) != 1:
+                raise NoGroupColumnError(
+                    f"--by needs one column called {self.by.column[:SHOWN_CHARS]!r}, and there "
+                    f"{'are several' if matches else 'is none'} among {_listed(header)}"
+                )
+            found["by"] = matches[0]
         self._check(found, header)
-        return {part: found[part] for part in _DEFAULT_NAMES if part in found}
+        return {part: found[part] for part in (*_DEFAULT_NAMES, "by") if part in found}
 
     def _position(self, part: str, text: str, header: Sequence[str]) -> int:
         matches = [at for at, name in enumerate(header) if fold(name) == text]
@@ -85,7 +108,7 @@ class Columns:
         )
 
     def _check(self, found: dict[str, int], header: Sequence[str]) -> None:
-        if "item" not in found:
+        if not (found if self.pooled else "item" in found):
             raise InputError(
                 f"none of {_listed(header)} is called item or key: name the column with --item, "
                 "or give its number if there is no header"
@@ -95,7 +118,7 @@ class Columns:
                 "a count column says how many users a row stands for, so it cannot go with a "
                 "user column: give --count none, or --value to estimate its mean"
             )
-        if found.get("user") == found["item"]:
+        if "user" in found and found["user"] == found.get("item"):
             raise InputError("--user and --item name the same column")
         others = [name for at, name in enumerate(header) if at not in found.values()]
         if self.value is not None:

@@ -1,15 +1,46 @@
-"""Read the public list of possible items."""
+"""Read what is public about a query: the list of possible items, and the groups."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from fedfreq.breakdown import Breakdown
 from fedfreq.data import builtin
 from fedfreq.data.columns import Columns, fold
 from fedfreq.data.files import FilePath, plain_text, read_bytes
-from fedfreq.domain import Domain
+from fedfreq.domain import DISCOVER, FREQUENCY, FROM_DATA, Domain
 from fedfreq.errors import InputError
+from fedfreq.option import entries, number_entries
+from fedfreq.options import Options
+from fedfreq.statistic import statistic_of
+
+
+def breakdown_of(options: Options) -> Breakdown | None:
+    """Groups with no comma name a file, if there is one or the text looks like a path."""
+    if not options.by:
+        return None
+    if options.edges:
+        return Breakdown(options.by, edges=number_entries("edges", options.edges))
+    text = options.groups or ""
+    if "," not in text and (os.path.isfile(text) or text.lower().endswith((".txt", ".csv"))):  # noqa: PTH113
+        return Breakdown(options.by, _read_list(text, None, "--groups").items)
+    return Breakdown(options.by, entries(text))
+
+
+def asked(domain: Domain, options: Options) -> Domain:
+    """The domain, with what the options ask about it. A question that is too large fails here."""
+    statistic, breakdown = options.statistic or FREQUENCY, domain.breakdown or breakdown_of(options)
+    if (statistic, breakdown, options.pooled) != (
+        domain.statistic,
+        domain.breakdown,
+        domain.pooled,
+    ):
+        domain = replace(domain, statistic=statistic, breakdown=breakdown, pooled=options.pooled)
+    statistic_of(domain).check(domain)
+    return domain
 
 
 def read_domain(
@@ -20,9 +51,17 @@ def read_domain(
     The .csv has a column ``item``, and may have ``low`` and ``high``; an item with no range of its
     own takes ``value_range``. ``keys`` sizes the domain of a synthetic set.
     """
+    if source == DISCOVER:
+        return Domain.unlisted(value_range)
+    if source == FROM_DATA:
+        raise InputError("--domain data is for simulations: give a file, or discover")
     if isinstance(source, str) and source in builtin.NAMES:
         domain = builtin.domain(source, keys)
         return domain if value_range is None else Domain.of(domain.items, value_range)
+    return _read_list(source, value_range, "--domain")
+
+
+def _read_list(source: FilePath, value_range: tuple[float, float] | None, option: str) -> Domain:
     data = read_bytes(source)
     try:
         if Path(source).name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
@@ -33,7 +72,7 @@ def read_domain(
             raise InputError(faults[0])
         return Domain.of(filter(None, map(str.strip, lines)), value_range)
     except InputError as error:
-        raise InputError(f"--domain {str(source)!r}: {error}") from None
+        raise InputError(f"{option} {str(source)!r}: {error}") from None
 
 
 def _from_table(data: bytes, value_range: tuple[float, float] | None) -> Domain:

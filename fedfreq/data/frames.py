@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fedfreq.data.arrow import Column
 from fedfreq.data.cells import Cells
-from fedfreq.data.columns import Columns
+from fedfreq.data.columns import Columns, fold
 from fedfreq.errors import InputError
 
 
@@ -38,7 +38,8 @@ def read_frame(frame: Any, columns: Columns, *, lenient: bool) -> Cells:
         )
     if lenient and not named:  # A frame built from no records has no columns either.
         unset = [part for part in ("user", "item", "value") if getattr(columns, part) is None]
-        named = [(name, []) for name in (*columns.given.values(), *unset)]
+        by = [fold(columns.by.column)] if columns.by else []
+        named = [(name, []) for name in dict.fromkeys((*columns.given.values(), *unset, *by))]
     header = [str(name) for name, _ in named]
     found = columns.locate(header)
     chosen = {part: _column(named[at][1]) for part, at in found.items()}
@@ -63,7 +64,7 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
             except pa.ArrowInvalid:  # One cell that is not UTF-8 must not stop a node.
                 chosen[part] = _column(column.cast(pa.large_binary()).to_pylist())
     names = {part: header[at] for part, at in found.items()}
-    return Cells(chosen, np.arange(1, len(chosen["item"]) + 1), kind, names)
+    return Cells(chosen, np.arange(1, len(next(iter(chosen.values()))) + 1), kind, names)
 
 
 def _column(values: Any) -> Column:

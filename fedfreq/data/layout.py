@@ -42,6 +42,7 @@ def find_layout(lines: list[str], columns: Columns, *, lenient: bool) -> TextLay
 def _with_header(lines: list[str], columns: Columns, delimiters: Sequence[str]) -> TextLayout:
     """Find the header by its names. No later line affects the result."""
     item_names = {"item", "key"} if columns.item is None else {fold(columns.item)}
+    item_names = columns.names if columns.pooled else item_names
     widest = TextLayout(delimiters[0], 0, [], headed=True)
     for at, line in enumerate(lines):
         readings = [TextLayout(mark, at, _unpadded(split(line, mark)), True) for mark in delimiters]

@@ -22,6 +22,7 @@ class Table:
     user, item:  (rows,) positions in ``key`` and in ``names``
     value:       (rows,) NaN where missing, or None without a value column
     count:       (users,) how many users each stands for, or None without a count column
+    group:       (users,) each user's group in a breakdown, or -1 for none
     single_item: whether each row is a user, by the layout and not by the content
     account:     how the table was read
     faults:      what a strict reading would have rejected
@@ -40,6 +41,7 @@ class Table:
     account: str = ""
     faults: tuple[str, ...] = ()
     dropped: int = 0
+    group: Ints | None = None
 
     @property
     def has_values(self) -> bool:

@@ -24,8 +24,9 @@ def read_table(source: object, columns: Columns | None = None, *, lenient: bool 
 
     from fedfreq.data.coding import to_table
 
+    columns = columns or Columns()
     try:
-        table = to_table(_read_cells(source, columns or Columns(), lenient), lenient)
+        table = to_table(_read_cells(source, columns, lenient), lenient, columns.by)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read the table: {' '.join(str(error).split())[:200]}") from None
     finally:

@@ -10,7 +10,9 @@ import numpy as np
 from flwr.app import Context
 
 from fedfreq.arrays import Ints
+from fedfreq.breakdown import Breakdown
 from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SumConfig
+from fedfreq.data.matching import item_index
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.encoding import in_batches, rehearse
@@ -24,6 +26,7 @@ from fedfreq.privacy.ledger import Ledger, ledger_path
 from fedfreq.privacy.policy import Policy
 from fedfreq.privacy.roster import read_roster
 from fedfreq.protocols.base import Cost
+from fedfreq.statistic import statistic_of
 from fedfreq.summation import Signer
 
 # A query's largest round has at least this share of its epsilon; a pilot may take the remainder.
@@ -72,8 +75,9 @@ class DeployedSite(Site):
         others = [entry for entry in self.ledger.entries() if entry.owner != promise.owner]
         check_promise(others, promise, self.policy.limits)
         import_module("fedfreq.data.coding")  # with Arrow, which would use up the deadline
+        by, name = Breakdown(handshake.by, ("",)) if handshake.by else None, self._name()
         with Deadline() as deadline:
-            table = self.source.read(self.context, handshake.table)
+            table = self.source.read(self.context, handshake.table, by, name)
             deadline.rows, has_values = table.size, table.has_values
             del table
         if handshake.values and not has_values:
@@ -108,17 +112,18 @@ class DeployedSite(Site):
         rng: np.random.Generator,
     ) -> Ints:
         """All that depends on the server alone comes first, and all that reads data is padded."""
-        from fedfreq.data.cleaning import item_index, to_users
+        from fedfreq.data.cleaning import to_users
 
         self.policy.check(config, len(self._roster()))
         rehearse(handshake, config, domain)
         import_module("fedfreq.data.coding")
         index, copies = item_index(domain), max(config.protocol.facts().get("rows", 1), 1)
-        entry = self._entry(config, handshake.table)
+        copies *= statistic_of(domain).copies
+        entry, name = self._entry(config, handshake.table), self._name()
         coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
         self.ledger.charge(entry, self.policy.limits)
         with Deadline(config.protocol.length, copies) as deadline:
-            table = self.source.read(self.context, handshake.table)
+            table = self.source.read(self.context, handshake.table, domain.breakdown, name)
             deadline.rows = table.size
             users = users_in(config.part, to_users(table, domain, index)[0], coin)
             vector = config.encode(in_batches(users, copies), domain, rng)
@@ -135,6 +140,9 @@ class DeployedSite(Site):
 
     def recall(self, session: bytes) -> tuple[int, bytes]:
         return self.ledger.recall(self._session(session))
+
+    def _name(self) -> str:
+        return identity[0] if (identity := self.ledger.identity()) else ""
 
     def _session(self, session: bytes) -> bytes:
         """A digest, since the server names a session and pays nothing for it."""

@@ -22,6 +22,7 @@ from fedfreq.messages import NO_QUERY
 from fedfreq.node.site import Site
 from fedfreq.node.stages import State, first_keys, step
 from fedfreq.randomness import generator
+from fedfreq.statistic import statistic_of
 
 _handshake = lru_cache(maxsize=4)(HandshakeRequest.from_bytes)
 _domain = lru_cache(maxsize=1)(Domain.from_bytes)
@@ -56,9 +57,10 @@ def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> byte
             domain = _domain(state["domain"])
         else:
             raise RefusedError("the domain was never sent")
-        protocol = config.protocol
+        protocol, statistic = config.protocol, statistic_of(domain)
+        statistic.check(domain)
         shape = (config.query, protocol.domain_size, protocol.length)
-        if shape != (handshake.query, len(domain), config.layout.length):
+        if shape != (handshake.query, len(statistic.counted(domain)), config.layout.length):
             raise MalformedError("the round does not belong to the open query")
         rng = generator(config.seed, "node", state["label"], config.index)
         return site.vector(handshake, config, domain, rng)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from flwr.app import Context
 
+from fedfreq.breakdown import SITE, Breakdown
+from fedfreq.data.matching import positions
 from fedfreq.domain import Domain
-from fedfreq.errors import InputError, RefusedError
+from fedfreq.errors import InputError, NoGroupColumnError, RefusedError
 from fedfreq.users import Users
 
 if TYPE_CHECKING:
@@ -30,7 +33,10 @@ class Source:
         for name in self.columns.keys() - _COLUMN_KEYS:
             raise InputError(f"{name!r} is not one of {', '.join(_COLUMN_KEYS)}")
 
-    def read(self, context: Context, name: str) -> Table:
+    def read(
+        self, context: Context, name: str, by: Breakdown | None = None, site: str = ""
+    ) -> Table:
+        """``site`` is the node's own name, unless its config gives one."""
         from fedfreq.data.tables import Columns, read_table
 
         prefix = f"{name}-" if name else ""
@@ -43,7 +49,17 @@ class Source:
             columns, data = dict(self.columns), supply(context) if supply else None
         if data is None:
             raise RefusedError(f"this node has no {prefix}data")
-        table = read_table(data, Columns(**columns), lenient=True)
+        try:
+            table = read_table(data, Columns(**columns, by=by), lenient=True)
+        except NoGroupColumnError:
+            site = str(context.node_config.get(SITE, site))
+            if not (by and by.column == SITE):
+                raise RefusedError("this node's table has no column for --by") from None
+            if not site:
+                raise RefusedError("this node has no name: give site in its config") from None
+            table = read_table(data, Columns(**columns, by=None), lenient=True)
+            group = positions((site,), Domain(by.listed))[0] if by.listed else -1
+            table = replace(table, group=np.full(len(table.key), group))
         if table.single_item and columns.get("user") != "none":
             raise RefusedError(
                 f"this node's table has no user column: its operator must set {prefix}user, "
@@ -54,4 +70,4 @@ class Source:
     def users(self, context: Context, name: str, domain: Domain) -> Users:
         from fedfreq.data.cleaning import to_users
 
-        return to_users(self.read(context, name), domain)[0]
+        return to_users(self.read(context, name, domain.breakdown), domain)[0]

@@ -83,7 +83,7 @@ class Losses:
 
         The lost pairs may all have the lowest value, or all the highest.
         """
-        most = np.minimum(self.most, self._lost_by_sizes(kept_high))
+        most = self.most_lost(kept_high)
         likely = np.minimum(max(self.loss, 0), most)
         ends = []
         for side, end in ((-1, low), (1, high)):
@@ -93,6 +93,10 @@ class Losses:
             noise = np.abs(end - mean) * (1 - likely / np.maximum(valued + likely, TINY))
             ends.append((mean + side * (pull + np.hypot(noise, far - pull))).clip(-1, 1))
         return np.minimum(ends[0], low), np.maximum(ends[1], high)
+
+    def most_lost(self, kept_high: Floats) -> Floats:
+        """The most holders that items lost, of whom at most ``kept_high`` were kept."""
+        return np.asarray(np.minimum(self.most, self._lost_by_sizes(kept_high)))
 
     def left_out(self) -> float | list[float]:
         """The share of all pairs that are past the bound or, where that is not known, its range."""

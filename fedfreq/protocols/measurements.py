@@ -1,10 +1,10 @@
 """Unbiased measurements of each count, for statistics that add many counts up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fedfreq.arrays import Floats
+from fedfreq.protocols.base import Estimate
 from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.tails import Tails
 
@@ -16,16 +16,11 @@ UP, DOWN, NO_VALUE = range(3)
 class Stratum:
     """What the counters say of one group, or of everyone.
 
-    users:  how many there are, give or take ``users_sd``
-    scale:  how many users the answer is about, for each one that was measured
     losses: what the contribution bound took; None if it can have taken nothing
     tiers:  (tiers,) the users in each tier, each give or take ``tiers_sd``
     tier_losses: (tiers,) the part of the loss that each tier bears, each with noise of ``loss_sd``
     """
 
-    users: float
-    users_sd: float
-    scale: float
     losses: Losses | None
     tiers: Floats
     tiers_sd: float
@@ -38,13 +33,13 @@ class Measured:
     """``count`` and ``variance`` are (groups, items, slots), after the contribution bound.
 
     The errors are independent, and have these ``tails``. Without a breakdown there is one group.
-    ``users``, ``facts`` and ``warnings`` are those of an Estimate.
+    ``scale`` is how many users the answer is about, for each one that was measured. ``estimate``
+    turns other such counts and variances, of sums of items, into frequencies and means.
     """
 
     count: Floats
     variance: Floats
     tails: Tails
     strata: Sequence[Stratum]
-    users: float
-    facts: Mapping[str, Any]
-    warnings: tuple[str, ...]
+    scale: float
+    estimate: Callable[[Floats, Floats], Estimate]

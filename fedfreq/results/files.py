@@ -12,29 +12,50 @@ from fedfreq.errors import InputError
 from fedfreq.results.folder import (
     ESTIMATES,
     FORMAT,
+    FURTHER,
     RUN,
-    SPREADSHEET,
     TRUTH,
     replacing,
     write_json,
 )
 
 
-def write_result(table: pyarrow.Table, info: Mapping[str, Any], folder: Path) -> None:
+def write_result(
+    tables: Mapping[str, pyarrow.Table], info: Mapping[str, Any], folder: Path
+) -> None:
     """The truth is not private, so its columns go to a file of their own. run.json goes last."""
-    true = [name for name in table.column_names if name.startswith("true_")]
-    estimates = table.drop_columns(true)
-    if true:
-        with replacing(folder / TRUTH) as draft:
-            parquet.write_table(table.select(["item", *true]), draft)
-    # A leading apostrophe keeps a spreadsheet from running an item as a formula.
-    inert = compute.replace_substring_regex(table["item"], r"^(\s*[=+\-@]|[\t\r])", r"'\1")
-    with replacing(folder / SPREADSHEET) as draft, draft.open("wb") as file:
-        file.write("".encode("utf-8-sig"))
-        csv.write_csv(estimates.set_column(0, "item", inert), file)
-    with replacing(folder / ESTIMATES) as draft:
-        parquet.write_table(estimates, draft)
+    for name, table in reversed(list(tables.items())):
+        if true := [column for column in table.column_names if column.startswith("true_")]:
+            with replacing(folder / TRUTH) as draft:
+                parquet.write_table(table.select([*keys_of(table), *true]), draft)
+        write_table(table.drop_columns(true), folder / f"{name}.parquet")
     write_json(folder / RUN, info)
+
+
+def write_table(table: pyarrow.Table, path: Path) -> None:
+    """As Parquet, and beside it as CSV for spreadsheets."""
+    inert = table
+    for at, key in enumerate(keys_of(table)):
+        # A leading apostrophe keeps a spreadsheet from running an item as a formula.
+        text = compute.replace_substring_regex(table[key], r"^(\s*[=+\-@]|[\t\r])", r"'\1")
+        inert = inert.set_column(at, key, text)
+    with replacing(path.with_suffix(".csv")) as draft, draft.open("wb") as file:
+        file.write("".encode("utf-8-sig"))
+        csv.write_csv(inert, file)
+    with replacing(path) as draft:
+        parquet.write_table(table, draft)
+
+
+def keys_of(table: pyarrow.Table) -> list[str]:
+    return [name for name in ("group", "item") if name in table.column_names]
+
+
+def read_further(folder: Path) -> dict[str, pyarrow.Table]:
+    paths = {name: folder / f"{name}.parquet" for name in FURTHER}
+    try:
+        return {k: parquet.ParquetFile(path).read() for k, path in paths.items() if path.exists()}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} holds a table that cannot be read: {error}") from error
 
 
 def read_result(folder: Path) -> tuple[pyarrow.Table, dict[str, Any]]:
@@ -48,7 +69,7 @@ def read_result(folder: Path) -> tuple[pyarrow.Table, dict[str, Any]]:
         table = parquet.ParquetFile(folder / ESTIMATES).read()
         if (folder / TRUTH).exists():
             truth = parquet.ParquetFile(folder / TRUTH).read()
-            for name in truth.column_names[1:]:
+            for name in truth.column_names[len(keys_of(truth)) :]:
                 table = table.append_column(name, truth[name])
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder} holds no result that can be read: {error}") from error

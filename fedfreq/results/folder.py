@@ -17,6 +17,8 @@ SPREADSHEET = "estimates.csv"
 TRUTH = "truth.parquet"
 SIMULATION = "simulation.json"
 SAVED_QUERY = "rounds/query.json"
+FURTHER = ("quantiles", "histogram")  # tables that some statistics add, as NAME.parquet
+CHANGES, COMPARISON = "changes.parquet", "comparison.json"
 FORMAT = 2
 
 
@@ -84,7 +86,7 @@ def claimed(out: str | os.PathLike[str] | None, resume: bool = False) -> Iterato
             raise
 
 
-_RESULTS = (ESTIMATES, SPREADSHEET, TRUTH, "report.html", "study.json")
+_RESULTS = (ESTIMATES, SPREADSHEET, TRUTH, CHANGES, "report.html", "study.json")
 _UNFINISHED = ("running", "interrupted", "failed")
 
 

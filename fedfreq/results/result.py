@@ -11,14 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 import fedfreq
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
-from fedfreq.errors import TargetMissedError
+from fedfreq.errors import InputError, TargetMissedError
 from fedfreq.protocols.base import Estimate
-from fedfreq.results import text
+from fedfreq.results import text, views
+from fedfreq.statistic import Answer
 
 if TYPE_CHECKING:
     import pandas
@@ -27,38 +26,41 @@ if TYPE_CHECKING:
     from fedfreq.simulation.evaluation import Truth
 
 
+_SHOWN = 10  # items
+
+
 @dataclass(eq=False, repr=False)
 class Result:
     """``info`` is the content of run.json. ``truth`` is known to simulations only."""
 
     domain: Domain
-    estimate: Estimate
+    answer: Answer
     info: dict[str, Any]
     truth: Truth | None = None
 
-    def table(self, top: int | None = None, with_truth: bool = False) -> pyarrow.Table:
-        """One row an item, most frequent first, with means in the user's units."""
-        import pyarrow
+    @property
+    def estimate(self) -> Estimate:
+        return self.answer.estimate
 
-        estimate, truth = self.estimate, self.truth
-        columns: dict[str, Floats | None] = {
-            "frequency": estimate.frequency,
-            "low": estimate.low,
-            "high": estimate.high,
-            "count": estimate.frequency * estimate.users,
-        }
-        means = {name: getattr(estimate, name) for name in ("mean", "mean_low", "mean_high")}
-        if with_truth and truth:
-            columns["true_frequency"], means["true_mean"] = truth.frequency, truth.mean
-        if self.domain.has_values:
-            columns |= {k: v if v is None else self.domain.unscale(v) for k, v in means.items()}
-        order = np.argsort(-estimate.frequency, kind="stable")[:top]
-        table = {"item": pyarrow.array([self.domain.items[i] for i in order.tolist()], "string")}
-        for name, column in columns.items():
-            values = np.full(len(order), np.nan) if column is None else column[order]
-            table[name] = pyarrow.array(values, "float64", mask=np.isnan(values))
-        detected = [None] * len(order) if estimate.detected is None else estimate.detected[order]
-        return pyarrow.table(table | {"detected": pyarrow.array(detected, "bool")})
+    def table(self, top: int | None = None, with_truth: bool = False) -> pyarrow.Table:
+        """One row an item, most frequent first, with means in the user's units.
+
+        A breakdown has those rows for each group in turn.
+        """
+        from fedfreq.results.tables import estimates
+
+        return estimates(self.domain, self.answer, top, self._true_columns() if with_truth else {})
+
+    def quantiles(self) -> pyarrow.Table:
+        return self._further("quantiles")
+
+    def histogram(self) -> pyarrow.Table:
+        return self._further("histogram")
+
+    def tables(self, top: int | None = None) -> dict[str, pyarrow.Table]:
+        """Each table by the name of its file, with any truth."""
+        further = {name: self._further(name) for name in self.answer.tables}
+        return {"estimates": self.table(top, with_truth=True), **further}
 
     def to_pandas(self) -> pandas.DataFrame:
         return self.table().to_pandas()
@@ -69,7 +71,7 @@ class Result:
         if folder:
             from fedfreq.results.files import write_result
 
-            write_result(self.table(with_truth=True), self.info, folder)
+            write_result(self.tables(), self.info, folder)
 
     def checked(self) -> Result:
         """The result, unless it shows that a promised accuracy was missed."""
@@ -80,16 +82,31 @@ class Result:
         return self
 
     def __repr__(self) -> str:
-        return "\n".join([*self._above(), *text.aligned(self._top()), "", *self._below()])
+        return "\n".join([*self._above(), *text.lines(self._top()), *self._below()])
 
     def _repr_html_(self) -> str:
         def tags(tag: str, texts: list[str]) -> str:
             return "".join(f"<{tag}>{html.escape(entry)}</{tag}>" for entry in texts if entry)
 
-        header, *rows = self._top()
-        body = "".join(f"<tr>{tags('td', [cell or ' ' for cell in row])}</tr>" for row in rows)
-        table = f"<table><tr>{tags('th', header)}</tr>{body}</table>"
-        return tags("p", self._above()) + table + tags("p", self._below())
+        shown = ""
+        for title, (header, *rows) in self._top():
+            body = "".join(f"<tr>{tags('td', [cell or ' ' for cell in row])}</tr>" for row in rows)
+            shown += f"{tags('p', [title])}<table><tr>{tags('th', header)}</tr>{body}</table>"
+        return tags("p", self._above()) + shown + tags("p", self._below())
+
+    def _further(self, name: str) -> pyarrow.Table:
+        from fedfreq.results.tables import further
+
+        if name not in self.answer.tables:
+            raise InputError(f"only --statistic distribution gives {name}")
+        return further(self.domain, self.answer, name)
+
+    def _true_columns(self) -> dict[str, Floats | None]:
+        if not self.truth:
+            return {}
+        means = {"mean": self.truth.mean} if self.domain.has_values else {}
+        plain = {name: true for name, true in self.truth.columns.items() if true.ndim == 1}
+        return {"frequency": self.truth.frequency, **means, **plain}
 
     def _above(self) -> list[str]:
         warnings = text.warnings(self.info)
@@ -98,8 +115,8 @@ class Result:
     def _below(self) -> list[str]:
         return [f"{term + ':':<9} {said}" for term, said in text.account(self.info).items()]
 
-    def _top(self) -> list[list[str]]:
-        return text.cells(self.table(10, with_truth=True).to_pylist())
+    def _top(self) -> list[views.View]:
+        return views.of_run(self.tables(None if self.domain.groups else _SHOWN), _SHOWN)
 
 
 @cache

@@ -33,19 +33,38 @@ def account(info: Mapping[str, Any]) -> dict[str, str]:
     """By heading: what was spent and sent, who was counted, and a simulation's error."""
     rounds = f"{info['rounds']} round{'s' * (info['rounds'] > 1)}{' and a pilot' * info['pilot']}"
     method = info["protocol"]
-    if info["rows"]:
+    if info.get("threshold"):
+        method += f", finding half of the strings that {info['threshold']:,.0f} users hold"
+    elif info["rows"]:
         shape = f"{info['rows']} x {info['width']:,} cells"
         method += f", {'one cell an item' if info.get('one_cell_an_item') else shape}"
     if info.get("max_items"):
         method += f", at most {info['max_items']} item{'s' * (info['max_items'] > 1)} a user"
+    if info.get("max_rows"):
+        method += f" and mostly {info['max_rows']:,} row{'s' * (info['max_rows'] > 1)} of each"
     entries = Guarantee.from_json(info).terms() | {
         "Counted": f"about {info['users']:,} users at {info['nodes_counted']:,} of "
         f"{info['nodes']:,} nodes, in {rounds}.",
         "Method": f"{method}, read by {info['estimator']}.",
+        **_left_over(info),
         "Traffic": f"a node sent {info['upload_bytes_per_node']:,} bytes and received "
         f"{info['download_bytes_per_node']:,}.",
     }
     return entries | (_simulated(info["simulation"]) if "simulation" in info else {})
+
+
+def _left_over(info: Mapping[str, Any]) -> dict[str, str]:
+    """Who is in no row of the table."""
+    entries = {}
+    if "not_found_share" in info:
+        entries["Found"] = (
+            f"{info['items']:,} strings. About {info['not_found_share']:.0%} of what users hold "
+            f"was not found, and {info['too_long_share']:.0%} is over {info['max_length']} bytes."
+        )
+    if "users_in_no_group" in info:
+        by = printable(info["settings"]["by"])
+        entries["Groups"] = f"by {by}; about {info['users_in_no_group']:,} users are in none."
+    return entries
 
 
 def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
@@ -61,30 +80,11 @@ def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
     return entries | ({"Rows": f"{', '.join(met)}."} if met else {})
 
 
-def cells(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    """A header, then the given rows of a result's table, as text."""
-
-    def number(value: float | None, style: str) -> str:
-        return "" if value is None else format(value, style)
-
-    def between(low: float | None, high: float | None, style: str) -> str:
-        return "" if low is None else f"{number(low, style)} to {number(high, style)}"
-
-    columns = [
-        ("item", [printable(row["item"]) for row in rows]),
-        ("frequency", [number(row["frequency"], ".5f") for row in rows]),
-        ("95% interval", [between(row["low"], row["high"], ".5f") for row in rows]),
-        ("truth", [number(row.get("true_frequency"), ".5f") for row in rows]),
-        ("count", [number(row["count"], ",.0f") for row in rows]),
-        ("mean", [number(row.get("mean"), ".4g") for row in rows]),
-        (
-            "95% interval",
-            [between(row.get("mean_low"), row.get("mean_high"), ".4g") for row in rows],
-        ),
-        ("true mean", [number(row.get("true_mean"), ".4g") for row in rows]),
+def lines(views: Sequence[tuple[str, Sequence[Sequence[str]]]]) -> list[str]:
+    """Each table under its title, with an empty line after it."""
+    return [
+        line for title, cells in views for line in (*filter(None, [title]), *aligned(cells), "")
     ]
-    shown = [[title, *entries] for title, entries in columns if any(entries)]
-    return [list(row) for row in zip(*shown, strict=True)]
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -1,18 +1,22 @@
 """A simulation's whole data: the domain and every user."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fedfreq.breakdown import SITE
 from fedfreq.data import builtin
 from fedfreq.data.cleaning import Cleaning, to_users
-from fedfreq.data.domains import read_domain
+from fedfreq.data.domains import asked, breakdown_of, read_domain
+from fedfreq.data.matching import distinct
 from fedfreq.data.tables import Columns, Groups, Table, read_table
-from fedfreq.domain import Domain
-from fedfreq.errors import InputError
+from fedfreq.domain import ALL, DISCOVER, FROM_DATA, Domain
+from fedfreq.errors import InputError, NoGroupColumnError
 from fedfreq.option import flag
 from fedfreq.options import Options
 from fedfreq.simulation.sampling import draw
@@ -38,17 +42,36 @@ class Dataset:
     in_random_order: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """Data with a list of items that was given as a sequence, and so is in no file."""
+
+    data: object
+    items: Iterable[object]
+
+
+def is_built_in(data: object) -> bool:
+    return isinstance(data, str) and data in builtin.NAMES
+
+
 def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Dataset:
     """Load a built-in name, a path or a data frame. A file called names is ``./names``."""
     if isinstance(data, Dataset):
         return data
-    name = data if isinstance(data, str) and data in builtin.NAMES else None
+    data, items = (data.data, data.items) if isinstance(data, Listed) else (data, None)
+    listing = options.domain if items is None else Domain.of(items)
+    name = str(data) if is_built_in(data) else None
     if options.keys and name not in builtin.SYNTHETIC:
         raise InputError(f"--keys is for the synthetic sets: {', '.join(builtin.SYNTHETIC)}")
     if name:
-        dataset = _builtin(name, options, rng)
+        dataset = _builtin(name, listing, options, rng)
     else:
-        settings = Columns.of(options), options.domain, options.value_range
+        settings = (
+            Columns.of(options, breakdown_of(options)),
+            listing,
+            options.value_range,
+            options.statistic,
+        )
         if isinstance(data, str | PathLike):
             if not Path(data).exists():
                 raise InputError(
@@ -56,7 +79,7 @@ def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Da
                     + ", ".join(builtin.NAMES)
                 )
             stamps = _stamp(Path(data)), options.domain and _stamp(Path(options.domain))
-            dataset = _from_file(Path(data), *settings, stamps)
+            dataset = _from_file(Path(data), *settings, stamps=stamps)
         else:
             dataset = _from_table(data, *settings)
     size = options.users or (builtin.NAME_USERS if name == "names" else None)
@@ -68,9 +91,12 @@ def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Da
     return dataset if size in (None, total) else _drawn(dataset, size or total, rng)
 
 
-def _builtin(name: str, options: Options, rng: np.random.Generator) -> Dataset:
+def _builtin(
+    name: str, listing: str | Domain | None, options: Options, rng: np.random.Generator
+) -> Dataset:
     columns = Columns.of(options)
-    if unused := [*columns.given, *(["delimiter"] if columns.delimiter else [])]:
+    unused = [*columns.given, *(part for part in ("delimiter", "by") if getattr(options, part))]
+    if unused:
         raise InputError(f"{flag(unused[0])} is for files, not for the built-in {name}")
     domain = builtin.domain(name, options.keys)
     if options.value_range and not (domain.has_values and options.value_range == (-1, 1)):
@@ -90,16 +116,24 @@ def _builtin(name: str, options: Options, rng: np.random.Generator) -> Dataset:
         cleaning=Cleaning(rows=len(users.item)),
         in_random_order=name != "names",
     )
-    if options.domain in (None, name):
+    if listing in (None, name, FROM_DATA) and not (options.statistic or options.pooled):
         return dataset
-    return _within(dataset, read_domain(str(options.domain)))
+    listed = domain if listing in (None, name, FROM_DATA) else _listed(listing, None)
+    return _within(dataset, Domain((ALL,)) if options.pooled else listed, options)
 
 
-def _within(dataset: Dataset, listed: Domain) -> Dataset:
+def _listed(listing: str | Domain | None, value_range: tuple[float, float] | None) -> Domain:
+    if isinstance(listing, Domain):
+        return Domain.of(listing.items, value_range)
+    return read_domain(str(listing), value_range)
+
+
+def _within(dataset: Dataset, listed: Domain, options: Options) -> Dataset:
     """Built-in data as seen through another domain."""
     users, own = dataset.users, dataset.domain
     if listed.has_values != own.has_values:
-        listed = Domain.of(listed.items, (-1, 1) if own.has_values else None)
+        listed = listed.with_range((-1, 1) if own.has_values else None)
+    listed = asked(listed, options)
     table = Table(own.items, users.key, users.owner, users.item, users.value, users.count)
     users, cleaning = to_users(table, listed)
     return replace(dataset, domain=listed, users=users, cleaning=cleaning)
@@ -108,32 +142,39 @@ def _within(dataset: Dataset, listed: Domain) -> Dataset:
 def _stamp(path: Path) -> object:
     """Something that changes when the file does."""
     if not path.is_file():
-        return str(path) if str(path) in builtin.NAMES else object()
+        return str(path) if str(path) in (*builtin.NAMES, DISCOVER, FROM_DATA) else object()
     status = path.stat()
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _from_table(
-    source: object, columns: Columns, listing: str | None, value_range: tuple[float, float] | None
+    source: object,
+    columns: Columns,
+    listing: str | Domain | None,
+    value_range: tuple[float, float] | None,
+    statistic: str | None,
 ) -> Dataset:
     ignore_values = columns.value is not None and "value" not in columns.given
     value_range = None if ignore_values else value_range
-    domain = None if listing is None else read_domain(listing, value_range)
-    table = read_table(source, columns)
+    public = listing not in (None, FROM_DATA)
+    domain = _listed(listing, value_range) if public else None
+    table = _read(source, columns)
     if domain is None:
-        domain = Domain.of(table.names, value_range)
+        domain = Domain.of(distinct(table.names)[1], value_range)
     elif ignore_values:
-        domain = Domain(domain.items)
+        domain = domain.with_range(None)
     if table.has_values and not domain.has_values:
         raise InputError(
             "the data has values, whose range must be public: give --value-range LOW HIGH or a "
             "--domain with low and high columns, or ignore them with --value none"
         )
+    question = Options(item=columns.item, statistic=statistic)
+    domain = asked(replace(domain, breakdown=columns.by), question)
     users, cleaning = to_users(table, domain)
     return Dataset(
         domain,
         users,
-        listing is not None,
+        public or columns.pooled,
         table.single_item,
         cleaning,
         table.node_groups,
@@ -141,16 +182,20 @@ def _from_table(
     )
 
 
+def _read(source: object, columns: Columns) -> Table:
+    """As at a deployed node, SITE stands for the node's name where no column is called so."""
+    try:
+        return read_table(source, columns)
+    except NoGroupColumnError:
+        if not (columns.by and columns.by.column == SITE and columns.node_column):
+            raise
+    return read_table(source, replace(columns, by=replace(columns.by, column=columns.node_column)))
+
+
 @lru_cache(maxsize=1)
-def _from_file(
-    path: Path,
-    columns: Columns,
-    listing: str | None,
-    value_range: tuple[float, float] | None,
-    stamps: object,
-) -> Dataset:
+def _from_file(path: Path, *settings: Any, stamps: object) -> Dataset:
     """A sweep loads one file many times. ``stamps`` only keys the cache."""
-    return _from_table(path, columns, listing, value_range)
+    return _from_table(path, *settings)
 
 
 def _drawn(dataset: Dataset, size: int, rng: np.random.Generator) -> Dataset:

@@ -1,13 +1,14 @@
 """The truth that only a simulation knows, and an estimate's error against it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.base import Estimate
+from fedfreq.statistic import Answer
 from fedfreq.users import Users
 
 TOP = 50
@@ -16,12 +17,17 @@ COVERED = 200
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """(items,) frequencies before any bound, and scaled means: NaN for an item without values."""
+    """(items,) frequencies before any bound, and scaled means: NaN for an item without values.
+
+    The arrays follow the estimate's. After those come the items that a discovery did not find.
+    ``columns`` has the truth of a statistic's further columns.
+    """
 
     users: int
     frequency: Floats
     mean: Floats | None
     pairs_left_out: float = 0.0
+    columns: Mapping[str, Floats] = field(default_factory=dict)
 
     @classmethod
     def of(cls, groups: Iterable[Users], items: int, bound: int | None = None) -> Self:
@@ -58,6 +64,7 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
     all those items would score, and coverage is over the COVERED items that the estimate ranks
     highest.
     """
+    listed, estimate = ranking(estimate.frequency), _padded(estimate, truth)
     top, claimed = ranking(truth.frequency)[:TOP], ranking(estimate.frequency)
     found: dict[str, float | None] = {
         "max_error": float(np.abs(_error(estimate.frequency, truth.frequency)).max()),
@@ -69,18 +76,47 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
         "mean": (truth.mean, estimate.mean, estimate.mean_low, estimate.mean_high),
     }
     for name, (true, guess, low, high) in sides.items():
-        if true is None or guess is None or not np.isfinite(true).any():
+        if true is None or guess is None or not (known := np.isfinite(true - guess)).any():
             continue
-        known = np.isfinite(true)
         for scope, which in (("", np.flatnonzero(known)), ("top_", top[known[top]])):
+            if not len(which):
+                continue
             found[f"{scope}mse_{name}"] = float(np.mean(_error(guess[which], true[which]) ** 2))
             found[f"constant_{scope}mse_{name}"] = float(np.var(true[which]))
-        ranked = claimed[known[claimed]][:COVERED]
+        ranked = listed[known[listed]][:COVERED]
         found[f"coverage_{name}"] = None
         if low is not None and high is not None:
-            held = (low[ranked] <= true[ranked] + 1e-12) & (true[ranked] <= high[ranked] + 1e-12)
-            found[f"coverage_{name}"] = float(held.mean())
+            found[f"coverage_{name}"] = _held(true[ranked], low[ranked], high[ranked])
     return found
+
+
+def column_errors(answer: Answer, truth: Truth) -> dict[str, float | None]:
+    """For a statistic's further columns, over the COVERED items that the estimate ranks highest."""
+    ranked, found = ranking(answer.estimate.frequency)[:COVERED], {}
+    for name, true in truth.columns.items():
+        if name in answer.tables:
+            ends = [
+                answer.tables[name][end].reshape(true.shape) for end in ("value", "low", "high")
+            ]
+        else:
+            ends = [answer.columns[name + end] for end in ("", "_low", "_high")]
+        guess, low, high, true = (x[ranked].ravel() for x in (*ends, true))
+        error, known = (guess - true)[np.isfinite(guess - true)], np.isfinite(true)
+        found[f"rmse_{name}"] = float(np.sqrt(np.mean(error**2))) if len(error) else None
+        found[f"coverage_{name}"] = _held(true[known], low[known], high[known])
+    return found
+
+
+def _held(true: Floats, low: Floats, high: Floats) -> float | None:
+    slack = 1e-12 * np.maximum(np.abs(true), 1)
+    return float(np.mean((low <= true + slack) & (true <= high + slack))) if len(true) else None
+
+
+def _padded(estimate: Estimate, truth: Truth) -> Estimate:
+    """An item that was not found counts as an estimate of 0, with no mean."""
+    more = 0, len(truth.frequency) - len(estimate.frequency)
+    mean = None if estimate.mean is None else np.pad(estimate.mean, more, constant_values=np.nan)
+    return replace(estimate, frequency=np.pad(estimate.frequency, more), mean=mean)
 
 
 def error_profile(estimate: Estimate, truth: Truth, threshold: float) -> dict[str, float]:
@@ -88,6 +124,7 @@ def error_profile(estimate: Estimate, truth: Truth, threshold: float) -> dict[st
 
     The bands are equal thirds, by true frequency, of the items that someone holds.
     """
+    estimate = _padded(estimate, truth)
     error = _error(estimate.frequency, truth.frequency)
     q99, q999 = np.quantile(np.abs(error), (0.99, 0.999)).tolist()
     found = {
@@ -103,7 +140,8 @@ def error_profile(estimate: Estimate, truth: Truth, threshold: float) -> dict[st
     held = ranking(truth.frequency)[: np.count_nonzero(truth.frequency)]
     for band, items in zip(("common", "middle", "rare"), np.array_split(held, 3), strict=True):
         for name, side in sides.items() if len(items) else ():
-            found[f"{band}_mse_{name}"] = float(np.mean(side[items] ** 2))
+            if len(known := side[items][np.isfinite(side[items])]):
+                found[f"{band}_mse_{name}"] = float(np.mean(known**2))
     return found
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedfreq.options import Options
 from fedfreq.protocols.registry import estimator_named
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
+from fedfreq.simulation.datasets import Listed
 from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.actors import RayGrid, ray_session
 from fedfreq_simulations.grids.host import APP
@@ -31,11 +31,14 @@ def run(
 ) -> Result:
     """Simulate a query on ``data``: a file, a data frame or the name of a built-in set.
 
-    The keyword arguments are the options of `fedfreq run`, with underscores. With ``out``, the
+    The keyword arguments are the options of `fedfreq run`, with underscores; ``domain`` may
+    also be a sequence of items. With ``out``, the
     rounds and the result are saved in that folder.
     """
     began = time.perf_counter()
-    given = Options.of(options)
+    if not isinstance(options.get("domain"), str | os.PathLike | None):
+        data = Listed(data, options.pop("domain"))
+    given = simulated.options_for(data, options, out)
     estimator_named(given.protocol_class, given.estimator)
     with claimed(out, given.resume) as folder:
         progress("reading the data", 0)

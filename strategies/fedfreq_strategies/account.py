@@ -1,6 +1,7 @@
 """From a query's sums to its result: the estimates, and what they cost and rest on."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fedfreq.configs import HandshakeRequest, HandshakeResponse, field_values
+from fedfreq.domain import FREQUENCY
 from fedfreq.errors import RoundFailedError
 from fedfreq.protocols.base import PILOT
 from fedfreq.protocols.registry import estimator_named
 from fedfreq.results.folder import FORMAT
 from fedfreq.results.result import Result, versions
+from fedfreq.statistic import statistic_of
 
 from .query import Query, Round, nodes_in
 
@@ -25,11 +28,25 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
     summed = [past for past in rounds if not past.failure]
     if all(past.cohort == PILOT for past in summed):
         raise RoundFailedError("no round released a sum: " + "; ".join(_failures(rounds)[:3]))
-    reader, sums = estimator_named(protocol, name), [past.sum for past in query.counted(rounds)]
-    if cohort is not None and "only" in inspect.signature(reader).parameters:
-        reader = partial(reader, only=cohort)  # type: ignore[call-arg]
-        sums = [past.sum for past in query.counted(query.rounds)]
-    estimate = reader(sums, query.domain)
+    if estimator and query.domain.statistic != FREQUENCY:
+        query.options.changed(estimator=estimator)  # refuses all but its own
+    statistic = statistic_of(query.domain)
+
+    def reading(reader: Any) -> Any:
+        sums = [past.sum for past in query.counted(rounds)]
+        if cohort is not None and "only" in inspect.signature(reader).parameters:
+            reader = partial(reader, only=cohort)
+            sums = [past.sum for past in query.counted(query.rounds)]
+        return reader(sums, statistic.counted(query.domain))
+
+    answer = statistic.answer(
+        lambda: reading(estimator_named(protocol, name)),
+        lambda: reading(protocol.measure),
+        query.domain,
+        bool(query.about.get("single_item")),
+        query.options.levels,
+    )
+    estimate, ranges = answer.estimate, query.domain.ranges
     missed = cohort is None and protocol.broken_promise(query.setting, estimate)
     nodes = len(nodes_in(summed))
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
@@ -47,7 +64,9 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "nodes_counted": len(nodes_in(query.counted(rounds))),
         "rounds": query.setting.cohorts,
         "pilot": PILOT in query.cohorts,
-        "items": len(query.domain),
+        "statistic": query.domain.statistic,
+        "items": len(query.domain.items if estimate.items is None else estimate.items),
+        "one_range": ranges is None or bool((ranges == ranges[0]).all()),
         "rows": None,
         "width": None,
         **summed[-1].config.protocol.facts(),
@@ -70,7 +89,9 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "settings": query.options.as_json() | {"estimator": name},
         "versions": versions(),
     }
-    return Result(query.domain, estimate, info)
+    if info.get("max_items"):
+        info["max_items"] = math.ceil(info["max_items"] / statistic.copies)
+    return Result(query.domain, answer, info)
 
 
 def _failures(rounds: Sequence[Round]) -> list[str]:

@@ -15,7 +15,9 @@ from fedfreq.options import Options
 from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
+from fedfreq.protocols.bounding import MAX_BOUND
 from fedfreq.randomness import generator
+from fedfreq.statistic import statistic_of
 from fedfreq.summation import Cohort
 
 from . import cohorts
@@ -145,14 +147,21 @@ class Query:
     def setting(self) -> Setting:
         options = self.options
         rng = generator(self.id if options.seed is None else options.seed, "salt")
+        statistic, own = statistic_of(self.domain), options.for_protocol()
+        single_item = bool(self.about.get("single_item")) or self.domain.pooled
+        if statistic.copies > 1:  # the protocol bounds contributions, where the user means items
+            items = 1 if single_item or len(self.domain) == 1 else own.max_items
+            own.max_items = items and min(statistic.copies * items, MAX_BOUND)
         return Setting(
-            options.for_protocol(),
-            self.domain,
+            own,
+            statistic.counted(self.domain),
             cohorts=len(self.cohorts) - (PILOT in self.cohorts),
             salt=int(rng.integers(2**63)),
             variance_inflation=cohorts.most_inflation(self.threat_model(0), options),
-            single_item=bool(self.about.get("single_item")),
+            single_item=single_item and statistic.copies == 1,
             pilot_asks_all=self.pilot == "all",
+            groups=self.domain.groups,
+            tiers=1 if self.about.get("single_item") else statistic.tiers,
         )
 
     def next_round(self) -> Round | None:

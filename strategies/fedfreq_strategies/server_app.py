@@ -10,9 +10,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedfreq.data import builtin
+from fedfreq.domain import DISCOVER, FROM_DATA
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq.option import flag
-from fedfreq.options import Options
 from fedfreq.results.folder import RUN, claimed
 from fedfreq.results.result import Result
 
@@ -23,7 +23,16 @@ from .strategy import FedFreq
 log = logging.getLogger("flwr")
 app = ServerApp()
 
-_SIMULATION_ONLY = ("users", "keys", "dropout", "node_column", "round_column")
+_SIMULATION_ONLY = (
+    "users",
+    "keys",
+    "dropout",
+    "node_column",
+    "round_column",
+    "attack",
+    "attackers",
+    "targets",
+)
 _NODES_OWN = ("user", "item", "count", "delimiter")
 _TWO_NODES = (
     "Two nodes cannot withstand a colluder, so this run assumes none, and deployed nodes would "
@@ -35,7 +44,8 @@ _TWO_NODES = (
 def main(grid: Grid, context: Context) -> None:
     """`flwr run` exits 0 whatever happens, so the log ends with FINISHED or FAILED."""
     settings = (
-        dict.fromkeys(("out", "data", "domain", "colluders", "resume"), "") | context.run_config
+        dict.fromkeys(("out", "data", "domain", "like", "colluders", "resume"), "")
+        | context.run_config
     )
     try:
         folder = _folder(str(settings.pop("out")), settings["resume"] is True, context.run_id)
@@ -69,8 +79,8 @@ def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     # Flower gives this grid to simulations alone. Nodes do not rely on the server's word.
     simulating = type(grid).__name__ == "InMemoryGrid"
     with claimed(folder, settings["resume"] is True):
-        for name in ("data", "domain"):
-            if settings[name] not in ("", *builtin.NAMES):
+        for name in ("data", "domain", "like"):
+            if settings[name] not in ("", DISCOVER, FROM_DATA, *builtin.NAMES):
                 settings[name] = str(_absolute(name, str(settings[name])))
         result = (_simulate if simulating else _deploy)(grid, settings, folder)
         result.finish("flower-simulation" if simulating else "flower", began, folder)
@@ -79,7 +89,7 @@ def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
 
 def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     data = settings.pop("data")
-    options = Options.of(settings)
+    options = simulated.options_for(data or "names", settings, folder)
     data = data or ("power-law" if options.local else "names")
     nodes = len(wait_for_nodes(grid, None, options.timeout))
     if options.nodes not in (None, nodes):
@@ -105,15 +115,15 @@ def _simulate(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
 
 
 def _deploy(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
-    if settings.pop("data") or not settings["domain"]:
-        raise InputError("deployed nodes read their own data: give domain, and not data")
-    options = Options.of(settings)
+    if settings.pop("data"):
+        raise InputError("deployed nodes read their own data: leave data unset")
+    strategy = FedFreq(**settings)
+    options = strategy.options
     for name in (*_SIMULATION_ONLY, *_NODES_OWN):
-        if getattr(options, name):
+        if getattr(options, name) and not (name == "item" and options.pooled):
             place = "each node's --node-config" if name in _NODES_OWN else "simulations"
             raise InputError(f"{flag(name)[2:]} belongs to {place}")
     if options.value not in (None, "none"):
         raise InputError("value belongs to each node's --node-config; here it can only be 'none'")
-    strategy = FedFreq(settings["domain"], **options.as_json())
     strategy.summary()
     return account.read(strategy.collect(grid, folder=folder))

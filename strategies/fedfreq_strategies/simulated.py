@@ -1,7 +1,7 @@
 """Runs a query on a simulated fleet, and holds its result against the truth."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,30 @@ import xxhash
 from flwr.serverapp import Grid
 
 from fedfreq.errors import InputError
-from fedfreq.options import Options
+from fedfreq.options import Options, discovering, normalised
 from fedfreq.results.folder import SAVED_QUERY, SIMULATION, write_json
 from fedfreq.results.result import Result
-from fedfreq.simulation.evaluation import Truth, errors
+from fedfreq.simulation.datasets import Dataset, Listed, is_built_in
+from fedfreq.simulation.evaluation import column_errors, errors
 from fedfreq.simulation.model import Simulation
+from fedfreq.simulation.truth import true_answer
 from fedfreq.users import Users
 
 from .collection import Progress
 from .query import Query, Round, nodes_in
+from .repeating import sized
 from .saved import check_same_options, load_query
 from .strategy import FedFreq
+
+
+def options_for(data: Any, settings: Mapping[str, Any], out: Any) -> Options:
+    """A user's own data gets discovery if it has no list, unless it resumes a run that had none."""
+    given = normalised(settings)
+    saved = out and given.get("resume") and (Path(out).expanduser() / SAVED_QUERY).exists()
+    as_before = saved and load_query(Path(out).expanduser()).options.domain is None
+    if not (as_before or is_built_in(data) or isinstance(data, Listed | Dataset)):
+        given = discovering(given)
+    return sized(Options.of(given))
 
 
 def simulation_for(data: Any, options: Options, folder: Path | None) -> Simulation:
@@ -48,9 +61,10 @@ def simulation_for(data: Any, options: Options, folder: Path | None) -> Simulati
 
 def _digest(simulation: Simulation) -> str:
     users, digest = simulation.dataset.users, xxhash.xxh3_64()
-    for column in (users.start, users.item, users.value, users.count):
+    for column in (users.start, users.item, users.value, users.count, users.group):
         if column is not None:
             digest.update(np.ascontiguousarray(column).data)
+    digest.update("\0".join(users.names or ()).encode())
     return digest.hexdigest()
 
 
@@ -66,7 +80,11 @@ def plan(simulation: Simulation) -> Query:
     nodes, round_of = simulation.population.nodes, simulation.population.round_of
     groups = dict(enumerate([-1] * nodes if round_of is None else round_of.tolist()))
     return Query.plan(
-        simulation.query, simulation.options, simulation.dataset.domain, groups, about(simulation)
+        simulation.query,
+        sized(simulation.options),
+        simulation.dataset.domain,
+        groups,
+        about(simulation),
     )
 
 
@@ -92,12 +110,13 @@ def counted_users(simulation: Simulation, rounds: Sequence[Round]) -> list[Users
 
 def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
     counted = counted_users(simulation, query.counted(query.rounds))
-    result.truth = Truth.of(counted, len(result.domain), result.info.get("max_items"))
+    bound, levels = result.info.get("max_items"), query.options.levels
+    result.truth = true_answer(counted, result.domain, result.estimate, bound, levels)
     result.info["simulation"] = {
         "private": False,
         "data": simulation.data if isinstance(simulation.data, str) else "a data frame",
         "users": result.truth.users,
         "pairs_left_out": result.truth.pairs_left_out,
         "cleaning": asdict(simulation.dataset.cleaning),
-        "error": errors(result.estimate, result.truth),
+        "error": errors(result.estimate, result.truth) | column_errors(result.answer, result.truth),
     }

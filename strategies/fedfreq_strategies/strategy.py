@@ -10,9 +10,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedfreq.domain import Domain
+from fedfreq.domain import ALL, DISCOVER, Domain
 from fedfreq.errors import InputError
-from fedfreq.options import Options
+from fedfreq.options import Options, normalised
 from fedfreq.protocols.registry import estimator_named
 from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
@@ -21,27 +21,37 @@ from . import account
 from .collection import Collection, log
 from .exchange import Exchange
 from .query import Query
+from .repeating import sized
 
 
 class FedFreq(Strategy):
     """Estimates how many users hold each item of ``domain``, and its mean value.
 
-    ``domain`` is a list of items, a domain file or a Domain. The keyword arguments are the options
+    ``domain`` is a list of items, a domain file or a Domain; without one, the items are discovered.
+    The keyword arguments are the options
     of `fedfreq run`, with underscores. Each of Flower's training rounds is one exchange: the
     handshake, or a stage of a sum. Nothing is evaluated.
     """
 
     def __init__(
-        self, domain: Domain | Iterable[object] | PathLike[str], /, **options: Any
+        self, domain: Domain | Iterable[object] | PathLike[str] | None = None, /, **options: Any
     ) -> None:
-        self.options = Options.of(options)
-        if isinstance(domain, str | PathLike):
-            from fedfreq.data.domains import read_domain
+        from fedfreq.data.domains import asked, read_domain
 
-            domain = read_domain(str(domain), self.options.value_range)
+        given = normalised(options)
+        if domain is None:
+            pooled = Options(item=given.get("item")).pooled
+            domain = [ALL] if pooled else given.get("domain") or DISCOVER
+        value_range = Options(value_range=given.get("value_range")).value_range
+        if isinstance(domain, str | PathLike):
+            domain = read_domain(str(domain), value_range)
         elif not isinstance(domain, Domain):
-            domain = Domain.of(domain, self.options.value_range)
-        self.domain = replace(domain, ranges=None) if self.options.value == "none" else domain
+            domain = Domain.of(domain, value_range)
+        self.options = sized(Options.of(given if domain.listed else given | {"domain": DISCOVER}))
+        if self.options.pooled and domain.items != (ALL,):
+            raise InputError("item='none' makes all rows one item: give no list of items")
+        domain = replace(domain, ranges=None) if self.options.value == "none" else domain
+        self.domain = asked(domain, self.options)
         estimator_named(self.options.protocol_class, self.options.estimator)
         self._exchanges: Generator[Exchange, None, Query] | None = None
         self._exchange: Exchange | None = None
@@ -114,8 +124,12 @@ class FedFreq(Strategy):
     def summary(self) -> None:
         options = self.options
         log.info(
-            "fedfreq: %s over %s items, epsilon %g",
-            *(options.protocol, f"{len(self.domain):,}", options.epsilon),
+            "fedfreq: %s over %s, epsilon %g",
+            *(
+                options.protocol,
+                f"{len(self.domain):,} items" if self.domain.listed else "any strings",
+                options.epsilon,
+            ),
         )
 
     def _open(self, grid: Grid, **context: Any) -> None:

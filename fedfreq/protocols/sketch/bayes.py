@@ -32,17 +32,20 @@ def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
 def measure(sums: Sums, domain: Domain, only: int | None = None) -> Measured:
     """The decoder's measurement of each slot, which no prior has drawn anywhere."""
     slots, asked = decode(sums, domain, only), of_cohort(sums, only)
-    counters, read, scale = _counters(asked)
+    _, read, scale = _counters(asked)
+
+    def of_sums(count: Floats, variance: Floats) -> Estimate:
+        prior, variance = _guess(read, count.size, False), variance.clip(slots.variance.min())
+        summed = Observations(count.ravel(), variance.ravel(), prior, slots.tails)
+        return estimate(summed.learned(EM_STEPS), asked, all_items=False)
+
     shape = read.sketch.blocks, -1, read.sketch.slots_per_item
-    variance = slots.variance * bool(read.noise or not read.sketch.dense)
+    count, variance = slots.measured, slots.variance
+    if read.sketch.dense and not read.noise:  # the decoder's variance is only nominal
+        count, variance = np.rint(count), 0 * variance
+    strata = [group.stratum() for group in read.by_group()]
     return Measured(
-        slots.measured.reshape(shape),
-        variance.reshape(shape),
-        slots.tails,
-        [group.stratum(scale) for group in read.by_group()],
-        read.users * scale,
-        read.bound_facts() | counters.facts(),
-        counters.warnings(),
+        count.reshape(shape), variance.reshape(shape), slots.tails, strata, scale, of_sums
     )
 
 

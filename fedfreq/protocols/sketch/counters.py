@@ -90,14 +90,12 @@ class Counters:
         cells = (s.total[s.protocol.parts["strata"]][-1] for s in self.sums if s.protocol.groups)
         return float(sum(cells))
 
-    def stratum(self, scale: float) -> Stratum:
+    def stratum(self) -> Stratum:
         sketch, weight = self.sketch, overflow_weight(self.sketch.bound)
         tiers = np.sum([_strata(s)[self.group or 0] for s in self.sums], axis=0)
         losses = weight * self._overflows.ravel() if self.losses else np.zeros(sketch.tiers)
-        return Stratum(
-            *(self.users, self.users_sd, scale, self.losses),
-            *(tiers, self._sd("strata_variance"), losses, weight * math.sqrt(self.noise)),
-        )
+        sd = self._sd("strata_variance")
+        return Stratum(self.losses, tiers, sd, losses, weight * math.sqrt(self.noise))
 
     def users_by_round(self) -> Floats:
         """(rounds,) with the cohorts drawn toward their mean, as far as they differ by noise alone.

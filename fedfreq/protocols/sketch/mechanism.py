@@ -354,7 +354,9 @@ class CountSketch(Protocol):
         return noised
 
     def as_options(self) -> Mapping[str, Any]:
-        return {"max_items": self.bound, "rows": self.rows, "width": max(self.width, 2)}
+        """A dense table stays so, even if the list has grown."""
+        width = MAX_CELLS if self.dense else self.width
+        return {"max_items": self.bound, "rows": self.rows, "width": width}
 
     def facts(self) -> Mapping[str, Any]:
         return {

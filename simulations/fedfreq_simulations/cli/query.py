@@ -1,4 +1,4 @@
-"""`fedfreq run` and `fedfreq decode`."""
+"""`fedfreq run`, `fedfreq decode` and `fedfreq compare`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,9 +18,10 @@ def run(
     **options: Any,
 ) -> None:
     """Estimate each item's frequency and mean value, on simulated Flower nodes."""
-    from fedfreq.options import Options
+    from fedfreq.options import built_in_options
 
-    Options.of(options)  # a mistyped number should not wait for the other imports
+    for name, option in built_in_options().items():  # a typo should not wait for other imports
+        option.checked(name, options.get(name) or None)
     from fedfreq_simulations import running
 
     with progress_bar() as progress:
@@ -38,6 +39,17 @@ def decode(
     import fedfreq_strategies
 
     _show(fedfreq_strategies.decode(folder, estimator=estimator, round=round, out=out), out)
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(help="The output folder of the earlier run.")],
+    new: Annotated[Path, typer.Argument(help="The output folder of the later run.")],
+    out: Annotated[Path | None, typer.Option(help="A new folder for the changes.")] = None,
+) -> None:
+    """Give each item's change between two runs, with its interval. This spends no privacy."""
+    from fedfreq_simulations import comparing
+
+    _show(comparing.compare(old, new, out), out)
 
 
 def _show(result: object, out: Path | None) -> None:

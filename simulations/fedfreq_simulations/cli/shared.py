@@ -12,7 +12,7 @@ from typer.core import TyperCommand, TyperOption
 from fedfreq.option import flag
 
 F = TypeVar("F", bound=Callable[..., Any])
-_METAVARS = {int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "LOW HIGH"}
+_METAVARS = {int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "LOW HIGH", list: "A,B,C"}
 
 
 def with_options(*names: str, own: bool = False) -> Callable[[F], F]:

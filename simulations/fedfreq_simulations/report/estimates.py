@@ -1,7 +1,7 @@
 """A run's figure: the top items with their intervals, and every estimate against the truth."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow
@@ -9,17 +9,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from fedfreq_simulations.report.drawing import COLOURS, drawable, number, save, styled
+from fedfreq_simulations.report.drawing import COLOURS, number, save, styled
+from fedfreq_simulations.report.panels import intervals, labels
 
 DRAWN = 15
 SCATTERED = 500
 _PANEL, _GAP, _HEIGHT = 3.3, 0.3, 3.9  # inches; placing panels by hand saves a pass of drawing
 
 
-def estimates_figure(table: pyarrow.Table, folder: Path) -> bytes:
+def estimates_figure(table: pyarrow.Table, sides: Sequence[str], folder: Path) -> bytes:
+    """One panel for each of the columns ``sides``, on which all items have the same scale."""
     top = table.slice(0, DRAWN).to_pylist()
-    names = [drawable(row["item"], 24, f"(row {at} of the table)") for at, row in enumerate(top, 1)]
-    sides = ["frequency"] + ["mean"] * any(row.get("mean") is not None for row in top)
+    names = labels(row["item"] for row in top)
     has_truth = "true_frequency" in table.column_names
     margin = 0.3 + 0.1 * max(map(len, names))
     lefts = [margin + at * (_PANEL + _GAP) for at in range(len(sides))]
@@ -29,30 +30,18 @@ def estimates_figure(table: pyarrow.Table, folder: Path) -> bytes:
         figure = Figure((width, _HEIGHT))
         panels = [figure.add_axes((left / width, 0.13, _PANEL / width, 0.78)) for left in lefts]
         for axes, side in zip(panels, sides, strict=False):
-            _intervals(axes, top, side)
+            shown = intervals(axes, top, side)
+            axes.set(xlabel=side, yticks=[])
+            axes.set_title(f"Top items: {side}{', with 95% intervals' * shown}", y=1)
         panels[0].set_yticks(range(len(top)), names)
-        if has_truth:
+        if len(panels[0].get_legend_handles_labels()[0]) > 1:
             panels[0].legend(loc="lower right")
+        if has_truth:
             _against_truth(panels[-1], table)
         for axes in panels:
             axes.xaxis.set_major_locator(MaxNLocator(4))
             axes.xaxis.set_major_formatter(FuncFormatter(number))
         return save(figure, folder, "estimates")
-
-
-def _intervals(axes: Axes, top: list[dict[str, Any]], side: str) -> None:
-    prefix = "" if side == "frequency" else "mean_"
-    value, low, high, true = (
-        np.array([row.get(name) for row in top], float)
-        for name in (side, f"{prefix}low", f"{prefix}high", f"true_{side}")
-    )
-    place = np.arange(len(top))
-    if has_intervals := np.isfinite(low).any():
-        axes.hlines(place, low, high, color=COLOURS[0], linewidth=5, alpha=0.35)
-    axes.plot(value, place, "o", color=COLOURS[0], markersize=4, label="estimate")
-    axes.plot(true, place, "|", color=COLOURS[1], markersize=9, markeredgewidth=1.5, label="truth")
-    axes.set(xlabel=side, yticks=[], ylim=(len(top) - 0.4, -0.6))
-    axes.set_title(f"Top items: {side}{', with 95% intervals' * bool(has_intervals)}", y=1)
 
 
 def _against_truth(axes: Axes, table: pyarrow.Table) -> None:

@@ -54,6 +54,10 @@ def table(cells: Sequence[Sequence[str]]) -> Html:
     return tag("div", tag("table", *rows), css="table")
 
 
+def titled(views: Iterable[tuple[str, Sequence[Sequence[str]]]]) -> list[Html]:
+    return [part for title, cells in views for part in (tag("p", title), table(cells))[not title :]]
+
+
 def folded(title: str, content: Html) -> Html:
     return tag("details", tag("summary", title), content)
 

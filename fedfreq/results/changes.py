@@ -1,0 +1,201 @@
+"""What changed between two results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow
+
+from fedfreq.arrays import Floats, Ints
+from fedfreq.domain import DISCOVER, FREQUENCY
+from fedfreq.errors import InputError
+from fedfreq.results import text, views
+from fedfreq.results.files import keys_of
+
+Run = tuple[Mapping[str, pyarrow.Table], Mapping[str, Any]]
+"""A result's tables, and its run.json."""
+
+_SHARED = 0.8  # of each list; the bound applies over the list, so unlike lists measure unlike
+_UNFOUND = 4.0  # times the threshold: the most users that a string which was not found may have
+_SHOWN = 10
+_COLUMNS = ("change", "low", "high", "old", "new")
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """``table`` has the changes, the surest first, and ``quantiles`` those of a distribution.
+
+    ``info`` is the content of comparison.json.
+    """
+
+    table: pyarrow.Table
+    quantiles: pyarrow.Table | None
+    info: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, old: Run, new: Run) -> "Comparison":
+        _check(old, new)
+        before, after = old[0]["estimates"], new[0]["estimates"]
+        keys, places, warnings = _matched(old, new)
+        main, *others = [
+            name for name in views.sides(after.column_names) if name in before.column_names
+        ]
+        table = dict(keys)
+        for side in (main, *others):
+            ends = [_column(run, side, at) for run, at in zip((old, new), places, strict=True)]
+            names = [name if side == main else f"{side}_{name}" for name in _COLUMNS]
+            table |= zip(names, _change(*ends), strict=True)
+        sure = np.maximum(table["low"], -table["high"])
+        table["changed"] = sure > 0
+        order = np.lexsort((-np.abs(table["change"]), -sure.clip(0)))
+        private = [*old[1]["not_private_because"], *new[1]["not_private_because"]]
+        info = {
+            "of": main,
+            "others": others,
+            "queries": [old[1]["query"], new[1]["query"]],
+            "users": [old[1]["users"], new[1]["users"]],
+            "not_private_because": list(dict.fromkeys(private)),
+            "warnings": warnings,
+        }
+        return cls(_arrow(table).take(order), _quantile_changes(old[0], new[0]), info)
+
+    def shown(self, rows: int, longest: int = 40) -> list[views.View]:
+        top, keys = self.table.slice(0, rows).to_pylist(), keys_of(self.table)
+        found = []
+        for changed, title in ((True, "Changed:"), (False, "Within the noise:")):
+            if some := [row for row in top if row["changed"] == changed]:
+                columns = [
+                    [key, *(text.printable(row[key], longest) for row in some)] for key in keys
+                ]
+                for side in (self.info["of"], *self.info["others"]):
+                    columns += _cells(some, side, "" if side == self.info["of"] else f"{side}_")
+                found.append((title, [list(row) for row in zip(*columns, strict=True)]))
+        return found
+
+    def summary(self) -> str:
+        changed = sum(self.table["changed"].to_pylist())
+        return (
+            f"For {changed:,} of {len(self.table):,} rows the 95% interval of the change in "
+            f"{self.info['of']} leaves out 0. Noise alone does that to up to 1 row in 20."
+        )
+
+    def __repr__(self) -> str:
+        above = text.warnings(self.info)
+        return "\n".join(
+            [*above, *[""] * bool(above), *text.lines(self.shown(_SHOWN)), self.summary()]
+        )
+
+
+def _check(old: Run, new: Run) -> None:
+    def question(run: Run) -> dict[str, Any]:
+        table, settings = run[0]["estimates"], run[1]["settings"]
+        grouped = "group" in table.column_names and len(table)
+        return {
+            "--statistic": run[1].get("statistic", FREQUENCY),
+            "--by": (settings.get("by") or "").casefold(),
+            "groups": set(table["group"].unique().to_pylist()) if grouped else None,
+        }
+
+    for (name, before), after in zip(question(old).items(), question(new).values(), strict=True):
+        if before != after and None not in (before, after):
+            raise InputError(f"the runs cannot be compared, as they differ in their {name}")
+    for tables, info in (old, new):
+        if tables["estimates"]["low"].null_count:
+            raise InputError(
+                f"a change needs intervals, which {info['estimator']} does not give: read the run "
+                "again with `fedfreq decode --estimator bayes`"
+            )
+    rounds = [{details["name"] for details in info["round_details"]} for _, info in (old, new)]
+    if old[1]["query"] == new[1]["query"] and rounds[0] & rounds[1]:
+        raise InputError("the runs cannot be compared, as they were read from the same sums")
+
+
+def _matched(old: Run, new: Run) -> tuple[dict[str, Any], list[Ints], list[str]]:
+    """The rows to compare, each one's place in both runs or -1, and a warning of any left out."""
+    names = keys_of(new[0]["estimates"])
+    indexes = [_index(tables["estimates"], names) for tables, _ in (old, new)]
+    # A run with a public list says nothing of other items. Any other run speaks of all.
+    closed = [
+        index for index, (_, info) in zip(indexes, (old, new), strict=True) if _is_listed(info)
+    ]
+    everything = indexes[1] | indexes[0]
+    keys = [key for key in everything if all(key in index for index in closed)]
+    if len(closed) == len(indexes) and len(keys) < _SHARED * max(map(len, indexes)):
+        raise InputError("the runs cannot be compared, as they have different lists of items")
+    left = len(everything) - len(keys)
+    warnings = [f"{left:,} rows are left out, as one run's list lacks them."] * bool(left)
+    places = [np.array([index.get(key, -1) for key in keys], np.int64) for index in indexes]
+    return {name: [key[at] for key in keys] for at, name in enumerate(names)}, places, warnings
+
+
+def _is_listed(info: Mapping[str, Any]) -> bool:
+    from_data = any("taken from the data" in reason for reason in info["not_private_because"])
+    return not from_data and info["settings"]["domain"] != DISCOVER
+
+
+def _index(table: pyarrow.Table, names: Sequence[str]) -> dict[tuple[Any, ...], int]:
+    keys = zip(*(table[name].to_pylist() for name in names), strict=True)
+    return {key: at for at, key in enumerate(keys)}
+
+
+def _column(run: Run, side: str, places: Ints) -> Floats:
+    """(3, rows) a column and its ends. An absent row is 0, or any count below discovery's reach."""
+    table, info = run[0]["estimates"], run[1]
+    absent = [0.0, 0.0, 0.0] if side in ("frequency", "total", "sum") else [np.nan] * 3
+    if side == "frequency" and "threshold" in info:
+        grouped = "group_users" in table.column_names
+        users = min(table["group_users"].to_pylist(), default=1) if grouped else info["users"]
+        lost = info.get("loss_share", 0) * info["users"]
+        absent[2] = min((_UNFOUND * info["threshold"] + lost) / max(users, 1), 1)
+    return np.column_stack([_ends(table, side), absent])[:, places]
+
+
+def _ends(table: pyarrow.Table, side: str) -> Floats:
+    return np.array([table[name].to_numpy() for name in (side, *views.ends(side))], float)
+
+
+def _change(old: Floats, new: Floats) -> tuple[Floats, ...]:
+    """The change, its ends, and both values. The runs' errors are independent."""
+    change = new[0] - old[0]
+    low = change - np.hypot(new[0] - new[1], old[2] - old[0])
+    return change, low, change + np.hypot(new[2] - new[0], old[0] - old[1]), old[0], new[0]
+
+
+def _quantile_changes(
+    old: Mapping[str, pyarrow.Table], new: Mapping[str, pyarrow.Table]
+) -> pyarrow.Table | None:
+    if "quantiles" not in old.keys() & new.keys():
+        return None
+    names = [*keys_of(new["quantiles"]), "quantile"]
+    before, after = (_index(tables["quantiles"], names) for tables in (old, new))
+    keys = [key for key in after if key in before]
+    ends = (
+        _ends(tables["quantiles"], "value")[:, [index[key] for key in keys]]
+        for tables, index in ((old, before), (new, after))
+    )
+    table: dict[str, Any] = {name: [key[at] for key in keys] for at, name in enumerate(names)}
+    return _arrow(table | dict(zip(_COLUMNS, _change(*ends), strict=True)))
+
+
+def _arrow(columns: Mapping[str, Any]) -> pyarrow.Table:
+    kinds = {"group": "string", "item": "string", "changed": "bool"}
+    return pyarrow.table(
+        {k: pyarrow.array(v, kinds.get(k, "float64"), from_pandas=True) for k, v in columns.items()}
+    )
+
+
+def _cells(rows: Sequence[views.Row], side: str, prefix: str) -> list[list[str]]:
+    def numbers(name: str) -> list[str]:
+        return [views.number(row[prefix + name], side) for row in rows]
+
+    between = [
+        low and f"{low} to {high}"
+        for low, high in zip(numbers("low"), numbers("high"), strict=True)
+    ]
+    return [
+        [f"old {side}", *numbers("old")],
+        ["new", *numbers("new")],
+        ["change", *numbers("change")],
+        ["95% interval", *between],
+    ]

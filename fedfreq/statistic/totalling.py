@@ -1,0 +1,156 @@
+"""Adds up each item's levels: its rows, and the sum of their values.
+
+Each level that is added brings its noise, times the level. So an item's sum stops at the highest
+level that the counters or its own cells show to be in use: that is the bound on a user's rows.
+Intervals rest on the plain measurements up to there. The estimate also uses the prior that an
+item's count at one level follows from its count at the level below.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedfreq.arrays import TINY, Bools, Floats, Ints
+from fedfreq.domain import Domain
+from fedfreq.protocols.histogram import Histogram
+from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
+from fedfreq.protocols.sketch.prior import EM_STEPS, Z95, Observations, Prior
+from fedfreq.statistic.answer import Answer
+
+_FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
+_NEXT = 1.5  # deviations that suffice for the level above one that is in use
+_PERCENT = 100  # ratios are scaled to suit a prior over whole counts
+_FLOOR = 0.05  # deviations added to a count that predicts another, since it may be 0
+_UNLIKE = 0.5  # how far the mean value at one level may be from the item's, in half ranges
+_DRAWS = 3.0  # the variance of a loss from the users' coins, over the loss (see losses.py)
+
+
+def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answer:
+    """Only the first of an item's ``cells`` can be in use: those of the ``levels``."""
+    shape = len(measured.strata), len(domain), cells, -1
+    slots, noise = (
+        x.reshape(shape)[:, :, : len(levels)] for x in (measured.count, measured.variance)
+    )
+    count, variance = slots.sum(axis=-1), noise.sum(axis=-1)
+    common = _common_top(measured, count, variance)
+    used = _levels_in_use(measured, count, variance, common)
+    slots, noise = slots * used[..., None], noise * used[..., None]
+    estimate = measured.estimate(slots.sum(axis=2), noise.sum(axis=2))
+
+    likely = _shrunk(count, variance, used)
+    weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
+    most_held = (count * used).sum(axis=-1) + z * np.sqrt((variance * used).sum(axis=-1))
+    lost = np.stack(
+        [
+            _lost_rows(*each, levels, common)
+            for each in zip(measured.strata, most_held, weight, strict=True)
+        ]
+    )
+    # The bound's model says how many holders came back; they get the item's usual level.
+    users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
+    holders = estimate.frequency.reshape(lost.shape) * users / measured.scale
+    restored = np.where(lost > 0, holders / likely.sum(axis=-1).clip(1), 1).clip(1)
+    # The variance of a level that was rounded is at most a quarter of its wider gap squared.
+    gaps = np.diff(levels, prepend=0, append=levels[-1])
+    rounding = (likely * (np.maximum(gaps[1:], gaps[:-1]) // 2) ** 2).sum(axis=-1)
+    unseen = likely * weight**2 * (1 - 1 / measured.scale)  # from a pilot that cannot be read
+
+    def columns(
+        name: str, guess: Floats, row_value: Floats, scatter: Floats | float = 0.0
+    ) -> dict[str, Floats]:
+        """``row_value`` is (items, slots), and ``scatter`` the variance from rounding values."""
+        value = row_value[:, None]
+        plain = (slots * value).sum(axis=-1) @ levels
+        largest = np.abs(row_value).max(axis=-1)
+        further = scatter + (rounding + unseen.sum(axis=-1)) * largest**2
+        error = np.sqrt(z**2 * (noise * value**2).sum(axis=-1) @ levels**2 + Z95**2 * further)
+        low = plain - error + lost * row_value.min(axis=-1).clip(max=0)
+        high = plain + error + lost * row_value.max(axis=-1).clip(0)
+        ends = np.stack([(guess * restored).clip(low, high), low, high])
+        ends = np.where(row_value.min(axis=-1) < 0, ends, ends.clip(0))
+        ends = np.where(row_value.max(axis=-1) > 0, ends, ends.clip(max=0)) * measured.scale
+        return dict(zip((name, f"{name}_low", f"{name}_high"), ends.reshape(3, -1), strict=True))
+
+    found = columns("total", likely @ levels, np.ones((len(domain), slots.shape[-1])))
+    if domain.ranges is not None:
+        low, high = domain.ranges.T
+        up, down = slots[..., UP], slots[..., DOWN]
+        signal = noise[..., UP] + noise[..., DOWN]
+        valued = likely - _part(slots[..., -1], noise[..., -1], likely).clip(0, likely)
+        contrast = _part(up - down, signal, valued).clip(-valued, valued)
+        guess = (high + low) / 2 * (valued @ levels) + (high - low) / 2 * (contrast @ levels)
+        # Each value was rounded to an end of its range, or drawn from among rows with none.
+        ends = np.stack([high, low, 0 * low], axis=1)
+        parts = np.stack([valued + contrast, valued - contrast, 2 * (likely - valued)], -1) / 2
+        first, second = ((parts * ends[:, None] ** power).sum(axis=-1) for power in (1, 2))
+        scatter = (second - first**2 / likely.clip(TINY)).clip(0) @ levels**2
+        found |= columns("sum", guess, ends, scatter)
+    facts = {**estimate.facts, "max_rows": int(levels[common])}
+    return Answer(replace(estimate, facts=facts), found)
+
+
+def _common_top(measured: Measured, count: Floats, variance: Floats) -> int:
+    """The highest level that stands out in some group's counters, or in all groups' together."""
+    strata, size = measured.strata, count.shape[-1]
+    readings = [(count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max())))]
+    for each in (
+        [(stratum.tiers, stratum.tiers_sd) for stratum in strata],
+        [(stratum.tier_losses, stratum.loss_sd) for stratum in strata],
+    ):
+        readings += [*each, (sum(users for users, _ in each), each[0][1] * len(each) ** 0.5)]
+    seen = (Histogram(np.arange(size), users[:size], sd).denoised().users for users, sd in readings)
+    return int(np.flatnonzero(sum(seen)).max(initial=0))
+
+
+def _levels_in_use(measured: Measured, count: Floats, variance: Floats, common: int) -> Bools:
+    """(groups, items, levels) the common ones, and those that an item's own cells add."""
+    sd = np.sqrt(variance)
+    used = count > measured.tails.score(_FALSE_LEVELS / count.size) * sd + 0.5
+    used[..., : common + 1] = True
+    for level in range(1, count.shape[-1]):
+        near = used[..., level - 1] & (count[..., level - 1] > _NEXT * sd[..., level - 1])
+        used[..., level] |= near & (count[..., level] > _NEXT * sd[..., level] + 0.5)
+    return np.asarray(used)
+
+
+def _shrunk(count: Floats, variance: Floats, used: Bools) -> Floats:
+    """Posterior means, under a prior that is learned for each level's ratio to the one below."""
+    if not variance.any():
+        return count
+    likely, base = np.zeros(count.shape), np.ones(count.shape[:2])
+    for level in range(count.shape[-1]):
+        at = used[..., level]
+        if not at.any():
+            continue
+        measured, noise = count[..., level][at], variance[..., level][at]
+        unit = (base[at] + _FLOOR * np.sqrt(noise)) / _PERCENT if level else np.ones(len(noise))
+        ratio, spread = measured / unit, noise / unit**2
+        average = max(float(np.average(ratio, weights=1 / spread)), 1 / _PERCENT)
+        prior = Prior.over_counts(average, float((ratio + Z95 * np.sqrt(spread)).max()), average)
+        prior = replace(prior, mean_range=(0, np.inf))
+        mean = Observations(ratio, spread, prior).learned(EM_STEPS).moments()[0]
+        likely[..., level][at] = (mean * unit).clip(0)
+        base = likely[..., level]
+    return likely
+
+
+def _part(measured: Floats, variance: Floats, whole: Floats) -> Floats:
+    """(groups, items, levels) a part of each ``whole``, drawn toward the item's usual share."""
+    prior = whole + (_UNLIKE * whole) ** 2
+    weight = whole / (prior + variance + TINY)
+    pulled, information = (weight * measured).sum(-1), (weight * whole).sum(-1)
+    overall = pulled.sum() / max(information.sum(), TINY)
+    expected = whole * ((pulled + overall / _UNLIKE**2) / (information + 1 / _UNLIKE**2))[..., None]
+    return np.asarray(expected + (measured - expected) * prior / (prior + variance + TINY))
+
+
+def _lost_rows(
+    stratum: Stratum, most_held: Floats, weight: Ints, levels: Ints, common: int
+) -> Floats:
+    """(items,) the most rows that the bound on a user's items took: at each user's top level."""
+    if not stratum.losses:
+        return np.zeros(len(most_held))
+    loss, levels = stratum.tier_losses[: common + 1], levels[: common + 1]
+    error = np.sqrt((stratum.loss_sd**2 + _DRAWS * loss.clip(0)) @ levels**2)
+    by_holders = stratum.losses.most_lost(most_held) * weight.max(axis=-1)
+    return np.asarray(np.minimum(max(loss @ levels + error, 0), by_holders))
