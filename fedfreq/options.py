@@ -286,7 +286,12 @@ def discovering(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = normalised(settings)
     checked = {name: COMMON[name].checked(name, given.get(name)) for name in ("epsilon", "item")}
     unlisted = not given.get("domain") and not Options(item=checked["item"]).pooled
-    if unlisted and _protocol_name(given) == "sketch" and math.isfinite(checked["epsilon"]):
+    if (
+        DISCOVERY in BUILT_IN
+        and unlisted
+        and _protocol_name(given) == "sketch"
+        and math.isfinite(checked["epsilon"])
+    ):
         given["domain"] = DISCOVER
     return given
 

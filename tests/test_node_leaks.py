@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 from test_node import ask, rewriting
 
 from fedfreq.client_app import attach
-from fedfreq.data import cleaning
+from fedfreq.data import matching
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.messages import unwrap, wrap
@@ -70,8 +70,8 @@ def test_an_honest_server_hears_so_at_the_handshake(tmp_path, options):
 
 def test_an_unlisted_code_moves_neither_the_work_nor_the_reply_time(tmp_path, monkeypatch):
     """The clock advances with each name that is normalised."""
-    work, normalize, seen = [], cleaning.normalize, []
-    monkeypatch.setattr(cleaning, "normalize", lambda *given: work.append(1) or normalize(*given))
+    work, normalize, seen = [], matching.normalize, []
+    monkeypatch.setattr(matching, "normalize", lambda *given: work.append(1) or normalize(*given))
     monkeypatch.setattr(timing, "monotonic", lambda: len(work) * 1e-3)
     for row in ("", "p0,secret,1\n"):
         work.clear()

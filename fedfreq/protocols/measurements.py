@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import Estimate
 from fedfreq.protocols.losses import Losses
-from fedfreq.protocols.tails import Tails
+
+if TYPE_CHECKING:  # it loads SciPy, which a node does without
+    from fedfreq.protocols.tails import Tails
 
 UP, DOWN, NO_VALUE = range(3)
 """With values an item has three slots: for a value rounded up to +1, down to -1, and for none."""
@@ -39,7 +42,7 @@ class Measured:
 
     count: Floats
     variance: Floats
-    tails: Tails
+    tails: "Tails"
     strata: Sequence[Stratum]
     scale: float
     estimate: Callable[[Floats, Floats], Estimate]

@@ -77,6 +77,10 @@ def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
     ]
     met = [f"{cleaning[name]:,} {words}" for name, words in _CLEANING.items() if cleaning.get(name)]
     entries = {"Error": f"{', '.join(scores)}. The truth and the error are not private."}
+    if "fake_users" in simulation:
+        sides = [(name, simulation[f"gain_{name}"]) for name in ("frequency", "mean")]
+        gains = " and ".join(f"{gain:.3g} in {name}" for name, gain in sides if gain is not None)
+        entries["Attack"] = f"{simulation['fake_users']:,} fake users gained {gains}."
     return entries | ({"Rows": f"{', '.join(met)}."} if met else {})
 
 

@@ -17,6 +17,7 @@ from fedfreq.results.folder import FORMAT
 from fedfreq.results.result import Result, versions
 from fedfreq.statistic import statistic_of
 
+from . import tampering
 from .query import Query, Round, nodes_in
 
 
@@ -39,13 +40,15 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
             sums = [past.sum for past in query.counted(query.rounds)]
         return reader(sums, statistic.counted(query.domain))
 
-    answer = statistic.answer(
-        lambda: reading(estimator_named(protocol, name)),
-        lambda: reading(protocol.measure),
-        query.domain,
-        bool(query.about.get("single_item")),
-        query.options.levels,
-    )
+    tampered = tampering.review(query, rounds)
+    with tampering.explaining(tampered):
+        answer = statistic.answer(
+            lambda: reading(estimator_named(protocol, name)),
+            lambda: reading(protocol.measure),
+            query.domain,
+            bool(query.about.get("single_item")),
+            query.options.levels,
+        )
     estimate, ranges = answer.estimate, query.domain.ranges
     missed = cohort is None and protocol.broken_promise(query.setting, estimate)
     nodes = len(nodes_in(summed))
@@ -77,11 +80,13 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "domain_bytes": len(query.domain.as_bytes),
         "seconds": None,
         "warnings": [
+            *tampered,
             *query.warnings,
             *_failures(rounds),
             *estimate.warnings,
             *filter(None, [missed]),
         ],
+        "tampered": bool(tampered),
         "target_missed": missed or None,
         "query": query.id,
         "round_details": [_details(past) for past in rounds],

@@ -79,13 +79,16 @@ def plan(simulation: Simulation) -> Query:
     """The query that the simulation's nodes would be asked, without greeting them."""
     nodes, round_of = simulation.population.nodes, simulation.population.round_of
     groups = dict(enumerate([-1] * nodes if round_of is None else round_of.tolist()))
-    return Query.plan(
+    query = Query.plan(
         simulation.query,
         sized(simulation.options),
         simulation.dataset.domain,
         groups,
         about(simulation),
     )
+    if simulation.poisoning and (first := query.next_round()):
+        simulation.rehearse(first.config)
+    return query
 
 
 def collect(
@@ -95,6 +98,8 @@ def collect(
     description: str = "",
     progress: Progress | None = None,
 ) -> Query:
+    if simulation.poisoning:
+        plan(simulation)
     strategy = FedFreq(simulation.dataset.domain, **simulation.options.as_json())
     known = {"query_id": simulation.query, "about": about(simulation), "simulation": description}
     return strategy.collect(
@@ -102,10 +107,12 @@ def collect(
     )
 
 
-def counted_users(simulation: Simulation, rounds: Sequence[Round]) -> list[Users]:
-    """Everyone in the sums of ``rounds``, each once."""
+def counted_users(
+    simulation: Simulation, rounds: Sequence[Round], fake: bool = False
+) -> list[Users]:
+    """The honest users in the sums of ``rounds``, or else the fake ones, each once."""
     parts = {past.config.part for past in rounds}
-    return simulation.asked("rest" if parts == {"rest"} else "all", nodes_in(rounds))
+    return simulation.asked("rest" if parts == {"rest"} else "all", nodes_in(rounds), fake=fake)
 
 
 def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
@@ -120,3 +127,9 @@ def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
         "cleaning": asdict(simulation.dataset.cleaning),
         "error": errors(result.estimate, result.truth) | column_errors(result.answer, result.truth),
     }
+    if poisoning := simulation.poisoning:
+        fakes = counted_users(simulation, query.counted(query.rounds), fake=True)
+        result.info["simulation"] |= {
+            "fake_users": sum(group.total for group in fakes),
+            **poisoning.gains(result.estimate, result.truth),
+        }
