@@ -173,9 +173,8 @@ class Spread:
         return max(float(self.tails.score(0.025)), Z95)
 
     def _finished(self, found: Floats, least: float, most: float) -> Floats:
-        """Within the limits, and with each estimate within its interval."""
+        """Within the limits, and with each interval around its estimate."""
         found = found.clip(least, most)
-        found[1:] = np.sort(found[1:], axis=0)
-        found[0] = found[0].clip(found[1], found[2])
         found[0, ~self.likely.any(axis=1)] = np.nan
+        found[1:] = np.nanmin(found, axis=0), np.nanmax(found, axis=0)
         return found

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from fedfreq.arrays import TINY, Floats, Ints
+from fedfreq.arrays import TINY, Bools, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.flags import CLEAR, NOTABLE, WARNINGS
 from fedfreq.protocols.measurements import Measured
@@ -15,7 +14,8 @@ from fedfreq.statistic.answer import Answer
 from fedfreq.statistic.bins import RESOLUTIONS, Bins
 from fedfreq.statistic.spread import Spread
 
-_MOST_BARS = 30
+_FEWEST_BARS, _MOST_BARS = 6, 30
+_NOISY = 0.003  # of the holders: with more noise in half a block's fine bins, whole blocks are bars
 _OUTER = 0.005  # the share at each end that a histogram's first and last bar may take
 _DISCRETE = 0.98  # if round values hold this share of the users, each gets a bar
 
@@ -100,19 +100,27 @@ def _histograms(spread: Spread, edges: Floats, rows: Ints, items: int) -> Iterat
     pooled = np.zeros((items, spread.likely.shape[1]))
     np.add.at(pooled, rows % items, spread.likely)
     rounder = [np.isin(edges, each.edges(edges[0], edges[-1])) for each in RESOLUTIONS]
-    alike: dict[tuple[Any, ...], list[int]] = {}
+    span, groups = spread.fine.shape[-1], np.bincount(rows % items).max()
+    blocks = np.isin(np.arange(len(edges)), np.arange(0, 2 * len(edges), span) // 2)
+    noise = groups * np.sqrt(spread.variance.max() * span / 2)
+    alike: dict[tuple[int, ...], list[int]] = {}
     for item in np.unique(rows[seen] % items).tolist():
-        alike.setdefault(tuple(_bar_starts(pooled[item], rounder).tolist()), []).append(item)
-    for starts, members in alike.items():
+        starts = _bar_starts(pooled[item], rounder, blocks & (noise > _NOISY * pooled[item].sum()))
+        alike.setdefault(tuple(starts.tolist()), []).append(item)
+    for key, members in alike.items():
         which = np.flatnonzero(seen & np.isin(rows % items, members))
-        first = np.array(starts)
+        first = np.array(key)
         shares = spread.rows(which).shares(np.append(0, 2 * first[1:] + 1))
         ends = (np.tile(x, len(which)) for x in (edges[first], edges[np.append(first[1:], -1)]))
         yield np.vstack([rows[which].repeat(len(first)), *ends, shares.reshape(3, -1)])
 
 
-def _bar_starts(likely: Floats, rounder: Sequence[Any]) -> Ints:
-    """The edges at which bars begin: the round values that hold everyone, or else round edges."""
+def _bar_starts(likely: Floats, rounder: Sequence[Bools], blocks: Bools) -> Ints:
+    """The edges at which bars begin: the round values that hold everyone, or else a few.
+
+    Those are the first edges of the ``blocks``, if any are given and enough are in use, or else the
+    finest of the ``rounder`` ones.
+    """
     edges = len(rounder[0])
     share = likely / max(likely.sum(), TINY)
     at_edge = share[1 : 2 * edges : 2].copy()
@@ -120,7 +128,8 @@ def _bar_starts(likely: Floats, rounder: Sequence[Any]) -> Ints:
     if at_edge.sum() >= _DISCRETE and np.count_nonzero(at_edge) <= _MOST_BARS:
         return np.union1d([0], np.flatnonzero(at_edge))
     low, high = (np.searchsorted(share.cumsum(), (_OUTER, 1 - _OUTER)) - 1).clip(0) // 2
-    for among in map(np.flatnonzero, rounder):
+    enough = np.count_nonzero(blocks[low : high + 1]) >= _FEWEST_BARS
+    for among in map(np.flatnonzero, [blocks] if enough else rounder):
         first, stop = np.searchsorted(among, (low, high), "right")
         if len(central := among[max(first - 1, 0) : stop + 1]) <= _MOST_BARS:
             break

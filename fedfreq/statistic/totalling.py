@@ -21,7 +21,7 @@ _FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
 _PERCENT = 100  # ratios are scaled to suit a prior over whole counts
 _FLOOR = 0.05  # deviations added to a count that predicts another, since it may be 0
-_UNLIKE = 0.5  # how far the mean value at one level may be from the item's, in half ranges
+_UNLIKE = 0.03, 1.0  # the least and the most that items' mean values differ, in half ranges
 _DRAWS = 3.0  # the variance of a loss from the users' coins, over the loss (see losses.py)
 
 
@@ -136,11 +136,14 @@ def _shrunk(count: Floats, variance: Floats, used: Bools) -> Floats:
 
 def _part(measured: Floats, variance: Floats, whole: Floats) -> Floats:
     """(groups, items, levels) a part of each ``whole``, drawn toward the item's usual share."""
-    prior = whole + (_UNLIKE * whole) ** 2
-    weight = whole / (prior + variance + TINY)
-    pulled, information = (weight * measured).sum(-1), (weight * whole).sum(-1)
-    overall = pulled.sum() / max(information.sum(), TINY)
-    expected = whole * ((pulled + overall / _UNLIKE**2) / (information + 1 / _UNLIKE**2))[..., None]
+    sharp = whole**2 / (whole + variance + TINY)  # the precision of a share
+    share = measured / whole.clip(TINY)
+    overall = np.average(share, weights=sharp + TINY**3)
+    surplus = np.sum(sharp * (sharp * (share - overall) ** 2 - 1)) / max(np.sum(sharp**2), TINY)
+    unlike = np.clip(surplus, *np.square(_UNLIKE))
+    weight = sharp / (1 + unlike * sharp)
+    own = ((weight * share).sum(-1) + overall / unlike) / (weight.sum(-1) + 1 / unlike)
+    expected, prior = whole * own[..., None], whole + unlike * whole**2
     return np.asarray(expected + (measured - expected) * prior / (prior + variance + TINY))
 
 
