@@ -22,6 +22,7 @@ MAX_CELLS = 10_000_000
 PILOT = -1
 PILOT_SHARE = 0.1
 MOST_CHECKS = 20  # that a protocol's `violations` may make
+OVERFULL = "the nodes hold more users than"  # how the failure of a sum that may have wrapped begins
 _WRAP_CHANCE = 2.0**-40
 _UNBOUNDED_BITS = 32  # for a fleet that states no bound on its users
 
@@ -336,8 +337,7 @@ class Protocol(ABC):
         capacity = (1 << (layout.bits - (not self.one_hot))) - 1
         if int(total[0]) + sum(self._tails(inflation)) > capacity:
             raise RoundFailedError(
-                f"the nodes hold more users than {layout.bits}-bit cells can count: "
-                "raise --node-users"
+                f"{OVERFULL} {layout.bits}-bit cells can count: raise --node-users"
             )
         return total & capacity if self.one_hot else total
 

@@ -12,15 +12,19 @@ FALSE_ALARM = 1e-4
 
 
 def check_chance(rounds: int) -> float:
-    """What each check may take: a protocol's own and one more, on each round and each pool."""
-    return FALSE_ALARM / ((MOST_CHECKS + 1) * 2 * rounds)
+    """What one check may take, where a protocol's and one more are made on each of ``rounds``.
+
+    A third of FALSE_ALARM goes to the pilot when it ends, to the rounds, and to their pools.
+    """
+    return FALSE_ALARM / 3 / (MOST_CHECKS + 1) / rounds
 
 
 def violations(sums: Sequence[RoundSum[Any]]) -> Iterator[tuple[int, str]]:
-    """Each failed check, with the position of its round among the ``sums``."""
-    chance = check_chance(len(sums))
+    """The position of each of the ``sums`` that fails a check, with the first reason."""
     for place, ended in enumerate(sums):
-        for reason in ended.protocol.violations(ended.total, ended.variance_inflation, chance):
+        chance = check_chance(len(sums))
+        found = ended.protocol.violations(ended.total, ended.variance_inflation, chance)
+        if reason := next(iter(found), None):
             yield place, reason
 
 

@@ -74,7 +74,8 @@ def _summed(simulation: Simulation, query: Query, coming: Round) -> Round:
     users = max(round(int(summed[0]) / len(counted)), 0)
     each = config.aggregator.traffic(config.cohort, config.layout, users)
     download = each.download + len(config.as_bytes)
-    return coming.summed(summed, counted, each.upload * len(counted), download * len(counted))
+    traffic = each.upload * len(counted), download * len(counted)
+    return tampering.vetted(coming.summed(summed, counted, *traffic))
 
 
 def _unlike_the_rest(simulation: Simulation, nodes: Ints, screened: bool) -> Bools:

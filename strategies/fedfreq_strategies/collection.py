@@ -131,6 +131,5 @@ class Collection:
         counted = {nodes[place] for place in included}
         missing = sorted(node for node in nodes if node is not None and node not in counted)
         traffic = int(summing.upload[included].sum()), int(summing.download[included].sum())
-        return replace(coming, missing=missing).summed(
-            summing.sum.total, pseudonyms[included], *traffic
-        )
+        coming = replace(coming, missing=missing)
+        return tampering.vetted(coming.summed(summing.sum.total, pseudonyms[included], *traffic))

@@ -9,12 +9,14 @@ import numpy as np
 from fedfreq.arrays import Ints
 from fedfreq.configs import RoundConfig
 from fedfreq.errors import FedfreqError, MalformedError, RoundFailedError
+from fedfreq.protocols.base import OVERFULL, PILOT
 from fedfreq.protocols.checks import check_chance, pooled_violations, violations
 
 from .query import Query, Round
 
 OVER_CLAIM = "more users than a node may claim; if they are real, raise --node-users"
 _WRONGLY_LEFT_OUT = 1e-9  # the chance that its noise puts an honest node past the bound
+_SPOILED = "its sum was not used, because "
 _NAMED = 3  # rounds and reasons in a warning
 
 
@@ -49,26 +51,44 @@ def note_left_out(query: Query, coming: Round, nodes: int) -> None:
         query.warnings = [*query.warnings, said]
 
 
+def vetted(ended: Round) -> Round:
+    """A pilot that fails a check counts as failed, so that it does not size the other rounds."""
+    if ended.cohort == PILOT and not ended.failure:
+        for _, reason in violations([ended.sum]):
+            return Round(ended.config, PILOT).failed(_SPOILED + reason, asked=True)
+    return ended
+
+
 def review(query: Query, rounds: Sequence[Round]) -> list[str]:
     """A warning if the sums of these rounds show tampering, or else none."""
     summed = [past for past in rounds if not past.failure]
-    sums, bound = [past.sum for past in summed], query.options.node_users
+    sums = [past.sum for past in summed]
+    failed = {summed[place]: reason for place, reason in violations(sums)}
     where: dict[str, list[str]] = defaultdict(list)
-    for place, reason in violations(sums):
-        where[reason].append(summed[place].name)
-    for past in summed if bound else ():
-        inflation, chance = past.sum.variance_inflation, check_chance(len(sums))
-        noise = int(past.config.protocol.noise_limits(inflation, chance)[0])
-        if int(past.total[0]) - noise > (bound or 0) * len(past.counted):
+    for past in rounds:
+        if past.failure.startswith(_SPOILED):
+            where[past.failure.removeprefix(_SPOILED)].append(past.name)
+        elif past in failed:
+            where[failed[past]].append(past.name)
+        elif _over_bound(past, query.options.node_users, check_chance(len(rounds))):
             where["there are more users than --node-users allows"].append(past.name)
     found = [f"in {_listed(names)}, {reason}" for reason, names in where.items()]
     mend = " Where only some rounds are spoiled, --estimator robust reads the others."
     if not found:
-        found, mend = [f"over all rounds, {reason}" for reason in pooled_violations(sums)], ""
+        found = [f"over all rounds, {reason}" for reason in pooled_violations(sums)]
     if not found:
         return []
     said = f"These results were tampered with, or a node is faulty: {'; '.join(found[:_NAMED])}."
-    return [said + mend * (query.setting.cohorts > 1)]
+    return [said + mend * (0 < len(failed) < len(sums))]
+
+
+def _over_bound(past: Round, node_users: int | None, chance: float) -> bool:
+    if not node_users:
+        return False
+    if past.failure:
+        return past.failure.startswith(OVERFULL)
+    noise = past.config.protocol.noise_limits(past.sum.variance_inflation, chance)[0]
+    return int(past.total[0]) - int(noise) > node_users * len(past.counted)
 
 
 @contextmanager
