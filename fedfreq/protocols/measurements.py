@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import Estimate
+from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import Losses
 
 if TYPE_CHECKING:  # it loads SciPy, which a node does without
@@ -19,16 +20,12 @@ UP, DOWN, NO_VALUE = range(3)
 class Stratum:
     """What the counters say of one group, or of everyone.
 
-    losses: what the contribution bound took; None if it can have taken nothing
-    tiers:  (tiers,) the users in each tier, each give or take ``tiers_sd``
-    tier_losses: (tiers,) the part of the loss that each tier bears, each with noise of ``loss_sd``
+    losses:  what the contribution bound took; None if it can have taken nothing
+    by_tier: the part of the loss that each tier bears
     """
 
     losses: Losses | None
-    tiers: Floats
-    tiers_sd: float
-    tier_losses: Floats
-    loss_sd: float
+    by_tier: Histogram
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +33,7 @@ class Measured:
     """``count`` and ``variance`` are (groups, items, slots), after the contribution bound.
 
     The errors are independent, and have these ``tails``. Without a breakdown there is one group.
+    ``tiers`` has the users of each tier, in all groups together.
     ``scale`` is how many users the answer is about, for each one that was measured. ``estimate``
     turns other such counts and variances, of sums of items, into frequencies and means.
     """
@@ -44,5 +42,6 @@ class Measured:
     variance: Floats
     tails: "Tails"
     strata: Sequence[Stratum]
+    tiers: Histogram
     scale: float
     estimate: Callable[[Floats, Floats], Estimate]

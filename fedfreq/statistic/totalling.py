@@ -64,8 +64,10 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         largest = np.abs(row_value).max(axis=-1)
         further = scatter + (rounding + unseen.sum(axis=-1)) * largest**2
         error = np.sqrt(z**2 * (noise * value**2).sum(axis=-1) @ levels**2 + Z95**2 * further)
-        low = plain - error + lost * row_value.min(axis=-1).clip(max=0)
-        high = plain + error + lost * row_value.max(axis=-1).clip(0)
+        guess = guess.clip(plain - error, plain + error)
+        # Around both, since the items that people look at were picked for their high measurements.
+        low = np.minimum(plain, guess) - error + lost * row_value.min(axis=-1).clip(max=0)
+        high = np.maximum(plain, guess) + error + lost * row_value.max(axis=-1).clip(0)
         ends = np.stack([(guess * restored).clip(low, high), low, high])
         ends = np.where(row_value.min(axis=-1) < 0, ends, ends.clip(0))
         ends = np.where(row_value.max(axis=-1) > 0, ends, ends.clip(max=0)) * measured.scale
@@ -90,16 +92,13 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
 
 
 def _common_top(measured: Measured, count: Floats, variance: Floats) -> int:
-    """The highest level that stands out in some group's counters, or in all groups' together."""
-    strata, size = measured.strata, count.shape[-1]
-    readings = [(count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max())))]
-    for each in (
-        [(stratum.tiers, stratum.tiers_sd) for stratum in strata],
-        [(stratum.tier_losses, stratum.loss_sd) for stratum in strata],
-    ):
-        readings += [*each, (sum(users for users, _ in each), each[0][1] * len(each) ** 0.5)]
-    seen = (Histogram(np.arange(size), users[:size], sd).denoised().users for users, sd in readings)
-    return int(np.flatnonzero(sum(seen)).max(initial=0))
+    """The highest level that stands out among the users, their losses, or all the cells."""
+    losses, size = [stratum.by_tier for stratum in measured.strata], count.shape[-1]
+    all_losses = np.sum([each.users for each in losses], axis=0), losses[0].sd * len(losses) ** 0.5
+    all_cells = count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max()))
+    pooled = (Histogram(np.arange(len(users)), users, sd) for users, sd in (all_losses, all_cells))
+    seen = sum(each.denoised().users[:size] for each in (measured.tiers, *losses, *pooled))
+    return int(np.flatnonzero(seen).max(initial=0))
 
 
 def _levels_in_use(measured: Measured, count: Floats, variance: Floats, common: int) -> Bools:
@@ -153,7 +152,7 @@ def _lost_rows(
     """(items,) the most rows that the bound on a user's items took: at each user's top level."""
     if not stratum.losses:
         return np.zeros(len(most_held))
-    loss, levels = stratum.tier_losses[: common + 1], levels[: common + 1]
-    error = np.sqrt((stratum.loss_sd**2 + _DRAWS * loss.clip(0)) @ levels**2)
+    loss, levels = stratum.by_tier.users[: common + 1], levels[: common + 1]
+    error = np.sqrt((stratum.by_tier.sd**2 + _DRAWS * loss.clip(0)) @ levels**2)
     by_holders = stratum.losses.most_lost(most_held) * weight.max(axis=-1)
     return np.asarray(np.minimum(max(loss @ levels + error, 0), by_holders))

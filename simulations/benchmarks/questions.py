@@ -224,8 +224,8 @@ def curator(runs: int) -> None:
             ours = error(frame, options, each, runs)[0]
             their = rms((np.array(theirs)[..., at] - true[each].to_numpy())[:, top])
             label = f"{name}: {each:.0%}, of about {true[each].iloc[0]:.0f}" if high else name
-            figures = f"{ours:.3g} | {their:.3g} | {ours / their:.2f} | {seconds:.2f} | {their_seconds:.2f}"
-            print(f"| {label} | {figures} |", flush=True)
+            figures = f"{ours:.3g} | {their:.3g} | {ours / their:.2f}"
+            print(f"| {label} | {figures} | {seconds:.2f} | {their_seconds:.2f} |", flush=True)
 
 
 def _heavy(users: int, heavy: int, rows: int) -> Ints:

@@ -45,7 +45,13 @@ def measure(sums: Sums, domain: Domain, only: int | None = None) -> Measured:
         count, variance = np.rint(count), 0 * variance
     strata = [group.stratum() for group in read.by_group()]
     return Measured(
-        count.reshape(shape), variance.reshape(shape), slots.tails, strata, scale, of_sums
+        count.reshape(shape),
+        variance.reshape(shape),
+        slots.tails,
+        strata,
+        read.tiers(),
+        scale,
+        of_sums,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Floats
 from fedfreq.protocols.base import PILOT, RoundSum
 from fedfreq.protocols.bounding import TOPS, overflow_weight
 from fedfreq.protocols.flags import CLEAR, NOTABLE, WARNINGS
@@ -67,7 +67,7 @@ class Counters:
         outside, sd = self._total("outside"), self._sd("flags_variance")
         inside = self.users - outside * (outside > CLEAR * sd)
         if self.group is None:
-            inside -= self.ungrouped * (self.ungrouped > CLEAR * self._sd("strata_variance"))
+            inside -= self.ungrouped * (self.ungrouped > CLEAR * self._sd("groups_variance"))
         else:  # any part of those outside the domain may be in this group
             inside, sd = self.users, math.hypot(sd, outside * (outside > CLEAR * sd))
         return Histogram(TOPS[:1], np.array([inside]), math.hypot(sd, self.users_sd))
@@ -87,15 +87,18 @@ class Counters:
     @property
     def ungrouped(self) -> float:
         """The users who are in none of the groups."""
-        cells = (s.total[s.protocol.parts["strata"]][-1] for s in self.sums if s.protocol.groups)
+        cells = (s.total[s.protocol.parts["groups"]][-1] for s in self.sums if s.protocol.groups)
         return float(sum(cells))
 
     def stratum(self) -> Stratum:
-        sketch, weight = self.sketch, overflow_weight(self.sketch.bound)
-        tiers = np.sum([_strata(s)[self.group or 0] for s in self.sums], axis=0)
-        losses = weight * self._overflows.ravel() if self.losses else np.zeros(sketch.tiers)
-        sd = self._sd("strata_variance")
-        return Stratum(self.losses, tiers, sd, losses, weight * math.sqrt(self.noise))
+        weight, tiers = overflow_weight(self.sketch.bound), np.arange(self.sketch.tiers)
+        losses = weight * self._overflows.ravel() if self.losses else np.zeros(len(tiers))
+        return Stratum(self.losses, Histogram(tiers, losses, weight * math.sqrt(self.noise)))
+
+    def tiers(self) -> Histogram:
+        part = "tiers" if self.sketch.tiers > 1 else "users"
+        users = np.sum([s.total[s.protocol.parts[part]] for s in self.sums], axis=0, dtype=float)
+        return Histogram(np.arange(len(users)), users, self._sd(f"{part}_variance"))
 
     def users_by_round(self) -> Floats:
         """(rounds,) with the cohorts drawn toward their mean, as far as they differ by noise alone.
@@ -126,7 +129,7 @@ class Counters:
         least = max(NOTABLE * self.users, CLEAR * self._sd("flags_variance"))
         raised = (flag for flag in self._flags if self._total(flag) > least)
         found = [f"About {self._share(flag):.0%} {WARNINGS[flag]}" for flag in raised]
-        if self.ungrouped > max(NOTABLE * self.users, CLEAR * self._sd("strata_variance")):
+        if self.ungrouped > max(NOTABLE * self.users, CLEAR * self._sd("groups_variance")):
             share = min(self.ungrouped / self.users, 1)
             found.append(f"About {share:.0%} of the users are in none of the groups.")
         if self.users < _FEW_USERS * self.users_sd:
@@ -162,27 +165,20 @@ class Counters:
         return min(max(self._total(flag) / self.users, 0.0), 1.0)
 
 
-def _strata(ended: RoundSum[CountSketch]) -> Ints:
-    """(groups, tiers) a round's users."""
-    sketch = ended.protocol
-    cells = ended.total[sketch.parts["strata" if sketch.stratified else "users"]]
-    return cells[: sketch.blocks * sketch.tiers].reshape(sketch.blocks, -1)
-
-
 def _users(ended: RoundSum[CountSketch], group: int | None) -> tuple[float, float]:
     """A round's users and the variance of that. With padding, the table counts them again."""
     sketch, total = ended.protocol, ended.total
     which = slice(None) if group is None else slice(group, group + 1)
-    users, variance = _strata(ended)[which].sum(axis=1).astype(float), sketch.count_variance
+    counts = total[sketch.parts["groups"]][:-1] if sketch.groups else total[:1]
+    users, variance = counts[which].astype(float), sketch.count_variance
     if weight := variance / sketch.recount_variance:
         parts = (total[sketch.parts[part]] for part in ("table", "overflow", "padding"))
         again = sum(cells.reshape(sketch.blocks, -1)[which].sum(axis=1) for cells in parts)
         users += weight * (again / sketch.contributions - users)
     counted, variance = float(users.sum()), variance * len(users)
-    if group is None and sketch.stratified:
-        if sketch.groups:
-            counted += float(total[sketch.parts["strata"]][-1])
-            variance += sketch.strata_variance
+    if group is None and sketch.groups:
+        counted += float(total[sketch.parts["groups"]][-1])
+        variance += sketch.groups_variance
         weight = variance and variance / (variance + sketch.users_variance)
         counted, variance = counted + weight * (total[0] - counted), variance * (1 - weight)
     return counted, variance * ended.variance_inflation

@@ -102,7 +102,7 @@ class Design:
             sizes,
             share=share,
             groups=self.setting.groups,
-            tiers=self.setting.tiers,
+            tiers=self.setting.tiers if rows else 1,
         )
         sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, **shares)
         return self._salted(sketch, cohort)

@@ -27,8 +27,8 @@ _GROUP_KEY = np.uint64(0xD1B54A32D192ED03)  # its multiples set an item's groups
 # The counters' shares of the budget, under normal and under Laplace noise. The number of users
 # divides every count, so it gets the most, unless a small dense table counts them more sharply.
 _SHARES = {"users": (0.03, 0.06), "flags": (0.005, 0.012), "sizes": (0.015, 0.015)}
-_IN_STRATA = 0.85  # of the users' share, where they are also counted by group or tier
-_TIERS_SHARE = 0.15  # the users' share with tiers, whose small counts must stand out
+_BY_GROUP = 0.85  # of the users' share, where they are also counted by group
+_TIERS_SHARE = 0.12  # large, so that a few heavy users stand out
 _COLLISION_KURTOSIS = 12  # the least that keeps false discoveries rare with 2 to 7 rows
 _REPEATS = 8  # from a pair for so many slots, counting repeats is faster than hashing them
 _RECOUNTED, _RECOUNTED_SLOTS = 0.02, 1000
@@ -62,15 +62,16 @@ class CountSketch(Protocol):
     extended: bool = True
     groups: int = 0
     tiers: int = 1
-    strata_variance: float = 0.0
+    groups_variance: float = 0.0
+    tiers_variance: float = 0.0
 
     breaks_down: ClassVar[bool] = True
+    most_rows: ClassVar[int] = MAX_ROWS
 
     def __post_init__(self) -> None:
-        if not (0 <= self.rows <= MAX_ROWS and 1 <= self.bound <= MAX_BOUND and self.width >= 1):
-            raise ValueError(
-                f"a sketch has at most {MAX_ROWS} rows, and a bound of 1 to {MAX_BOUND}"
-            )
+        rows = self.most_rows
+        if not (0 <= self.rows <= rows and 1 <= self.bound <= MAX_BOUND and self.width >= 1):
+            raise ValueError(f"a sketch has at most {rows} rows, and a bound of 1 to {MAX_BOUND}")
         if self.dense and (self.rows, self.width) != (1, self.slots):
             raise ValueError("a dense table has one row and one cell a slot")
         if self.rows * self.width > MAX_CELLS and not self.dense:
@@ -79,7 +80,7 @@ class CountSketch(Protocol):
             raise ValueError("a share of the budget is above 0 and at most 1")
         if not (0 <= self.groups <= MAX_GROUPS and 1 <= self.tiers <= MAX_TIERS):
             raise ValueError(f"a sketch has at most {MAX_GROUPS} groups and {MAX_TIERS} tiers")
-        if self.stratified and not self.extended:
+        if (self.groups or self.tiers > 1) and not self.extended:
             raise ValueError("a sketch of format 1 has no groups or tiers")
         if self.groups and self.dense and self.width > MOST_DENSE_CELLS:
             raise ValueError(f"a table holds at most {MOST_DENSE_CELLS:,} cells")
@@ -92,10 +93,6 @@ class CountSketch(Protocol):
     def blocks(self) -> int:
         """The groups, or the one that everyone is in."""
         return self.groups or 1
-
-    @property
-    def stratified(self) -> bool:
-        return bool(self.groups) or self.tiers > 1
 
     @property
     def slots(self) -> int:
@@ -119,7 +116,8 @@ class CountSketch(Protocol):
         outside, clipped, missing: a user raises at most one of these flags, each with the share of
                   their own items that are outside the domain, were clipped, or have no value
         sizes:    the contribution histogram, unless the layout gives each user one item
-        strata:   (groups, tiers) the users again, and then a cell for those in no group
+        groups:   the users of each group, and then those in none
+        tiers:    the users of each tier
         overflow: (groups, tiers, rows) for users past the bound (see bounding.py)
         padding:  (groups, contributions) a user raises one cell for each contribution that they
                   have left, so that a dense table counts the users again
@@ -130,7 +128,8 @@ class CountSketch(Protocol):
             "sizes": len(TOPS) * self.sizes,
             "table": self.rows * self.width,
             "missing": self.extended and self.values,
-            "strata": (self.blocks * self.tiers + bool(self.groups)) * self.stratified,
+            "groups": self.groups + bool(self.groups),
+            "tiers": self.tiers * (self.tiers > 1),
             "overflow": self.blocks * self.tiers * self.rows * (self.extended and self.sizes),
             "padding": self.blocks * self.contributions * padded,
         }
@@ -145,7 +144,7 @@ class CountSketch(Protocol):
     @property
     def count_variance(self) -> float:
         """The noise in the best estimate of one group's users, or everyone's without groups."""
-        counted = self.strata_variance * self.tiers if self.stratified else self.users_variance
+        counted = self.groups_variance if self.groups else self.users_variance
         return counted and 1 / (1 / counted + 1 / self.recount_variance)
 
     @property
@@ -194,16 +193,18 @@ class CountSketch(Protocol):
         if self.sizes:
             bins = np.searchsorted(TOPS[:-1], users.sizes[users.sizes > 0])
             vector[parts["sizes"]] = np.bincount(bins, minlength=len(TOPS))
-        group, stratum = self._strata(users)
-        if len(counted := vector[parts["strata"]]):
-            counted[:] = np.bincount(
-                np.where(group < 0, len(counted) - 1, stratum), None, len(counted)
-            )
+        group, tier = self._strata(users)
+        if self.groups:
+            vector[parts["groups"]] = np.bincount(group % (self.groups + 1), None, self.groups + 1)
+        if self.tiers > 1:
+            vector[parts["tiers"]] = np.bincount(tier, minlength=self.tiers)
         if not self.rows:
             return vector
         if self.extended and self.sizes:
             kept, overflow = bounded(users, self.bound, rng)
-            overflows = np.bincount(stratum[overflow], minlength=self.blocks * self.tiers)
+            overflows = np.bincount(
+                (group * self.tiers + tier)[overflow], None, self.blocks * self.tiers
+            )
             vector[parts["overflow"]] = overflows.repeat(self.rows)
         else:
             kept = users.capped(self.bound, rng)
@@ -217,14 +218,14 @@ class CountSketch(Protocol):
         return vector
 
     def _strata(self, users: Users) -> tuple[Ints, Ints]:
-        """(users,) each user's group, and their place among the groups' tiers."""
+        """(users,) each user's group and tier."""
         group = users.group if self.groups else np.zeros(len(users), np.int64)
-        tier = users.tier if self.tiers > 1 else 0
+        tier = users.tier if self.tiers > 1 else np.zeros(len(users), np.int64)
         if group is None or tier is None:
             raise ValueError("the users lack the groups or the tiers that the round counts")
-        if np.any(group >= self.blocks) or np.any(tier >= self.tiers):
+        if group.max(initial=0) >= self.blocks or tier.max(initial=0) >= self.tiers:
             raise ValueError("the users have more groups or tiers than the round counts")
-        return group, group * self.tiers + tier
+        return group, tier
 
     def _flags(self, users: Users, rng: np.random.Generator) -> dict[str, int]:
         """How many users raise each flag: that of one of their items, drawn at random."""
@@ -272,7 +273,8 @@ class CountSketch(Protocol):
         variance = np.full(self.length, float(self.table_variance))
         variance[self.parts["users"]] = self.users_variance
         variance[self.parts["sizes"]] = self.sizes_variance
-        variance[self.parts["strata"]] = self.strata_variance
+        variance[self.parts["groups"]] = self.groups_variance
+        variance[self.parts["tiers"]] = self.tiers_variance
         for flag in ("outside", "clipped", "missing"):
             variance[self.parts[flag]] = self.flags_variance
         return variance
@@ -288,8 +290,8 @@ class CountSketch(Protocol):
         coins alone. For any coins, a user's kept items, overflow and padding number at most
         ``contributions``, and after the clip each moves at most one cell a row by +1 or -1. All of
         those cells have the table's noise. The user also adds 1 to the count, to at most one flag,
-        one size and one stratum. Their group and tier follow from their own rows too, and only say
-        which cells they move. Replacing a user takes one such part away and adds another: the
+        size, group and tier. Their group and tier follow from their own rows too, and only say which
+        cells they move. Replacing a user takes one such part away and adds another: the
         count stays, and two moves in a hashed table stack where their signs are opposed.
         """
         replacing = adjacency == "replace"
@@ -302,7 +304,8 @@ class CountSketch(Protocol):
             Moves(self.users_variance, 0 if replacing else 1),
             Moves(self.flags_variance, flags),
             Moves(self.sizes_variance, users * self.sizes),
-            Moves(self.strata_variance, users * self.stratified),
+            Moves(self.groups_variance, users * bool(self.groups)),
+            Moves(self.tiers_variance, users * (self.tiers > 1)),
         )
         return tuple(replace(part, dispersion=self.dispersion) for part in moves if part.count)
 
@@ -327,14 +330,14 @@ class CountSketch(Protocol):
         recounted = self.dense and self.slots <= _RECOUNTED_SLOTS * self.blocks
         usual = {name: np.interp(dispersion, (0, 1), ends) for name, ends in _SHARES.items()}
         shares = usual | {"users": min(usual["users"], _RECOUNTED if recounted else 1)} | shares
-        if self.tiers > 1 and self.rows:
-            shares["users"] = _TIERS_SHARE
         rest = 1 - shares["users"] - shares["flags"] - shares["sizes"] * self.sizes
-        if self.stratified:
+        if self.groups:
             shares |= {
-                "strata": shares["users"] * _IN_STRATA,
-                "users": shares["users"] * (1 - _IN_STRATA),
+                "groups": shares["users"] * _BY_GROUP,
+                "users": shares["users"] * (1 - _BY_GROUP),
             }
+        if self.tiers > 1:
+            shares["tiers"], rest = _TIERS_SHARE * rest, (1 - _TIERS_SHARE) * rest
         each = rest / self.moves("add-remove")[0].count if self.rows else 1.0
 
         def at(scale: float) -> Any:
@@ -346,7 +349,8 @@ class CountSketch(Protocol):
                 users_variance=float(variance["users"]),
                 flags_variance=float(variance["flags"]),
                 sizes_variance=float(variance["sizes"]) if self.sizes else 0.0,
-                strata_variance=float(variance.get("strata", 0)),
+                groups_variance=float(variance.get("groups", 0)),
+                tiers_variance=float(variance.get("tiers", 0)),
                 dispersion=dispersion,
             )
 
