@@ -9,7 +9,7 @@ import click
 import typer
 
 from fedfreq.errors import FedfreqError, InputError
-from fedfreq_simulations.cli import node, plan, query, studies, supernode
+from fedfreq_simulations.cli import audit, node, plan, query, studies, supernode
 
 app = typer.Typer(
     help="Private federated frequency and key-value estimation on Flower.",
@@ -23,6 +23,7 @@ for command in (
     studies.sweep,
     studies.reproduce,
     studies.report,
+    audit.audit,
     node.init,
     supernode.supernode,
     node.check,
