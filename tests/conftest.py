@@ -1,4 +1,5 @@
 import signal
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -25,3 +26,20 @@ def ray():
     with ray_session() as ray:
         yield ray
     assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.fixture
+def fedfreq(monkeypatch, capsys, tmp_path):
+    """Run the command in tmp_path, and return its status, output and errors."""
+    from fedfreq_simulations import cli
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["fedfreq", *line.split()])
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return (exit_.value.code or 0, *capsys.readouterr())
+
+    return call

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import signal
 import subprocess
 import sys
 
@@ -12,25 +11,10 @@ from fleets import CODES, DeployedGrid, hospitals
 from pyarrow import parquet
 
 from fedfreq.results.folder import locked
-from fedfreq_simulations import cli, run
+from fedfreq_simulations import run
 from fedfreq_strategies import FedFreq
 
 ODD = ["=1+1", "@SUM(A1)", "-2", "007", "NA", "<b>x</b>", "名前", 'a,"b"', "\x1b[31mred"]
-
-
-@pytest.fixture
-def fedfreq(monkeypatch, capsys, tmp_path):
-    """Run the command in tmp_path, and return its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["fedfreq", *line.split()])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return (exit_.value.code or 0, *capsys.readouterr())
-
-    return call
 
 
 def test_the_main_job_in_small(fedfreq, tmp_path):

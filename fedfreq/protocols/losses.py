@@ -16,7 +16,7 @@ from fedfreq.protocols.histogram import Histogram
 
 _Z = 1.96
 # The loss widens one end only, and an item that loses all of it cannot miss at the other.
-_ONE_SIDED = 1.7
+ONE_SIDED = 1.7
 _UNSEEN = 2.0  # overflows that chance may withhold when none is seen
 # The model may add this many deviations, and these multiples of what an item, or the TOP items on
 # average, surely lost. If it is quite wrong, the error is still under twice that of adding nothing.
@@ -119,14 +119,14 @@ class Losses:
     @property
     def least(self) -> float:
         """The least that the loss can be."""
-        return max(self.loss - _Z / _ONE_SIDED * self._margin, 0) if self.overflows else 0.0
+        return max(self.loss - _Z / ONE_SIDED * self._margin, 0) if self.overflows else 0.0
 
     @cached_property
     def _margin(self) -> float:
         """Besides the noise, both the overflows and an item's dropped holders are random draws."""
         draws = (overflow_weight(self.bound) + 1) * max(self.loss, 0)
         return max(
-            _ONE_SIDED * math.sqrt(self.loss_sd**2 + draws), _UNSEEN * overflow_weight(self.bound)
+            ONE_SIDED * math.sqrt(self.loss_sd**2 + draws), _UNSEEN * overflow_weight(self.bound)
         )
 
     @cached_property

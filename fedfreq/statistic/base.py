@@ -5,6 +5,7 @@ protocol then bounds and noises whatever it is given, so no statistic touches th
 """
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -13,9 +14,12 @@ from fedfreq.arrays import Floats, Ints
 from fedfreq.domain import FREQUENCY, MAX_ITEMS, Domain
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import Estimate
+from fedfreq.protocols.bounding import MAX_BOUND
 from fedfreq.protocols.measurements import Measured
 from fedfreq.statistic.answer import Answer
 from fedfreq.users import Users
+
+_DENSE_SLOTS = 100_000  # some 200 kB
 
 
 class Statistic:
@@ -44,6 +48,19 @@ class Statistic:
             raise InputError(
                 f"groups x items is at most {most:,} for this statistic, not {size:,}: list fewer"
             )
+
+    def adapt(self, own: SimpleNamespace, domain: Domain, one_item: bool) -> None:
+        """Fill in a protocol's ``own`` options, given whether each user holds ``one_item``.
+
+        Sums of many cells feel collisions most, so they get one cell each while that is small.
+        """
+        if (counted := self.counted(domain)) is domain:
+            return
+        items = 1 if one_item or len(domain) == 1 else own.max_items
+        own.max_items = items and min(self.copies * items, MAX_BOUND)
+        slots = (domain.groups or 1) * len(counted) * (3 if counted.has_values else 1)
+        if slots <= _DENSE_SLOTS and not (own.rows or own.width or own.target_error):
+            own.rows, own.width = 1, slots
 
     def contributions(self, users: Users, domain: Domain, rng: np.random.Generator) -> Users:
         """The users as the protocol sees them."""

@@ -54,8 +54,8 @@ class Resolution:
 
 # Where there are many items, each has few users, for whom finer bins would show only noise.
 RESOLUTIONS = (
-    Resolution((2, 5, 10), 6, 100, 200_000),
-    Resolution((10, 25, 50), 5, 25, 1_000_000),
+    Resolution((2, 5, 10), 6, 100, 50_000),
+    Resolution((10, 25, 50), 5, 25, 500_000),
     Resolution((50, 50, 100), 3, 8, MAX_ITEMS),
 )
 

@@ -2,8 +2,8 @@
 
 Each level that is added brings its noise, times the level. So an item's sum stops at the highest
 level that the counters or its own cells show to be in use: that is the bound on a user's rows.
-Intervals rest on the plain measurements up to there. The estimate also uses the prior that an
-item's count at one level follows from its count at the level below.
+Intervals rest on the plain measurements up to there. The estimate also uses a prior: an item's
+count at one level follows from its count at the level below, or from its number of holders.
 """
 
 from dataclasses import replace
@@ -13,14 +13,16 @@ import numpy as np
 from fedfreq.arrays import TINY, Bools, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.histogram import Histogram
+from fedfreq.protocols.losses import ONE_SIDED
 from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
-from fedfreq.protocols.sketch.prior import EM_STEPS, Z95, Observations, Prior
+from fedfreq.protocols.sketch.prior import Z95
 from fedfreq.statistic.answer import Answer
 
 _FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
-_PERCENT = 100  # ratios are scaled to suit a prior over whole counts
-_FLOOR = 0.05  # deviations added to a count that predicts another, since it may be 0
+_SCATTERS = np.array([0, 0.1, 0.2, 0.4, 0.8, 1.6, 4])  # relative, of counts around their prediction
+_SURPRISING = 3.5  # deviations from the prediction, past which the measurement takes over
+_FITS = 3  # passes of weighted least squares
 _UNLIKE = 0.03, 1.0  # the least and the most that items' mean values differ, in half ranges
 _DRAWS = 3.0  # the variance of a loss from the users' coins, over the loss (see losses.py)
 
@@ -37,7 +39,9 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
     slots, noise = slots * used[..., None], noise * used[..., None]
     estimate = measured.estimate(slots.sum(axis=2), noise.sum(axis=2))
 
-    likely = _shrunk(count, variance, used)
+    users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
+    holders = estimate.frequency.reshape(shape[:2]) * users / measured.scale
+    likely = _shrunk(count, variance, used, holders)
     weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
     most_held = (count * used).sum(axis=-1) + z * np.sqrt((variance * used).sum(axis=-1))
     lost = np.stack(
@@ -47,8 +51,6 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         ]
     )
     # The bound's model says how many holders came back; they get the item's usual level.
-    users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
-    holders = estimate.frequency.reshape(lost.shape) * users / measured.scale
     restored = np.where(lost > 0, holders / likely.sum(axis=-1).clip(1), 1).clip(1)
     # The variance of a level that was rounded is at most a quarter of its wider gap squared.
     gaps = np.diff(levels, prepend=0, append=levels[-1])
@@ -112,25 +114,36 @@ def _levels_in_use(measured: Measured, count: Floats, variance: Floats, common: 
     return np.asarray(used)
 
 
-def _shrunk(count: Floats, variance: Floats, used: Bools) -> Floats:
-    """Posterior means, under a prior that is learned for each level's ratio to the one below."""
+def _shrunk(count: Floats, variance: Floats, used: Bools, holders: Floats) -> Floats:
+    """Posterior means. Each level takes the predictor and the scatter that explain it best."""
     if not variance.any():
         return count
-    likely, base = np.zeros(count.shape), np.ones(count.shape[:2])
-    for level in range(count.shape[-1]):
+    likely = np.zeros(count.shape)
+    for level in np.flatnonzero(used.any(axis=(0, 1))):
         at = used[..., level]
-        if not at.any():
-            continue
         measured, noise = count[..., level][at], variance[..., level][at]
-        unit = (base[at] + _FLOOR * np.sqrt(noise)) / _PERCENT if level else np.ones(len(noise))
-        ratio, spread = measured / unit, noise / unit**2
-        average = max(float(np.average(ratio, weights=1 / spread)), 1 / _PERCENT)
-        prior = Prior.over_counts(average, float((ratio + Z95 * np.sqrt(spread)).max()), average)
-        prior = replace(prior, mean_range=(0, np.inf))
-        mean = Observations(ratio, spread, prior).learned(EM_STEPS).moments()[0]
-        likely[..., level][at] = (mean * unit).clip(0)
-        base = likely[..., level]
+        predictors = [holders[at], *([likely[..., level - 1][at]] if level else [])]
+        fits = (
+            _fit(measured, noise, base, scatter) for base in predictors for scatter in _SCATTERS
+        )
+        _, expected, prior = min(fits, key=lambda fit: fit[0])
+        shrinkage = (measured - expected) * noise / (prior + noise)
+        surprise = np.abs(shrinkage) / np.sqrt(noise) - _SURPRISING
+        likely[..., level][at] = (measured - shrinkage * (1 - surprise).clip(0, 1)).clip(0)
     return likely
+
+
+def _fit(
+    measured: Floats, noise: Floats, base: Floats, scatter: float
+) -> tuple[float, Floats, Floats]:
+    """Counts in proportion to ``base``: the misfit, and their prior means and variances."""
+    prior = expected = measured.clip(0)
+    for _ in range(_FITS):
+        weight = base / (noise + prior)
+        expected = base * max(weight @ measured / max(weight @ base, TINY), 0)
+        prior = expected + (scatter * expected) ** 2
+    misfit = np.log(noise + prior) + (measured - expected) ** 2 / (noise + prior)
+    return float(misfit.sum()), expected, prior
 
 
 def _part(measured: Floats, variance: Floats, whole: Floats) -> Floats:
@@ -155,4 +168,4 @@ def _lost_rows(
     loss, levels = stratum.by_tier.users[: common + 1], levels[: common + 1]
     error = np.sqrt((stratum.by_tier.sd**2 + _DRAWS * loss.clip(0)) @ levels**2)
     by_holders = stratum.losses.most_lost(most_held) * weight.max(axis=-1)
-    return np.asarray(np.minimum(max(loss @ levels + error, 0), by_holders))
+    return np.asarray(np.minimum(max(loss @ levels + ONE_SIDED * error, 0), by_holders))

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas
+from pandas import DataFrame as Frame
 
 from benchmarks.curator import DELTA, EPSILON, gaussian_sigma, rms
 from benchmarks.peers import run_peer
@@ -25,8 +26,6 @@ from fedfreq.results.result import Result
 from fedfreq.simulation.datasets import Listed, load_dataset
 from fedfreq_simulations import shortcut
 
-Frame = pandas.DataFrame
-Case = tuple[Frame, dict[str, Any]]
 TOP, PEER_RUNS, LEVELS = 50, 5, (0.5, 0.95)
 GROUPS = [str(group) for group in range(8)]
 BY, TOTAL = {"by": "group", "groups": GROUPS}, {"statistic": "total"}
@@ -68,13 +67,13 @@ answer = answers, (time.process_time() - began) / runs
 def population(
     rng: Rng, rows: Ints, items: int, shares: Any = None, spread: float = 1.0, repeat: Any = 1
 ) -> Frame:
-    """Users with so many ``rows``, each ``repeat``ed. Values are log-normal, from 100 up."""
+    """Users with so many ``rows``, each ``repeat``ed. Values are log-normal, from 107 up."""
     group = rng.choice(len(GROUPS), len(rows), p=shares)
     user = np.arange(len(rows)).repeat(rows)
     item = rng.choice(items, len(user), p=zipf(items) / zipf(items).sum())
     copies = np.broadcast_to(repeat, len(rows))[user]
     user, item = user.repeat(copies), item.repeat(copies)
-    value = rng.lognormal(np.log(100 + 10 * (item % 20)), spread).round(3).clip(max=60_000)
+    value = rng.lognormal(np.log(107 + 11 * (item % 20)), spread).round(3).clip(max=60_000)
     return Frame({"user": user, "item": item, "group": group[user], "value": value})
 
 
@@ -249,7 +248,7 @@ HARD: dict[str, Callable[[Rng], Frame]] = {
     ),
     "800 users": lambda rng: population(rng, rng.geometric(0.5, 800), 20),
 }
-QUESTIONS = {
+QUESTIONS: dict[str, dict[str, Any]] = {
     "by group": BY,
     "total": TOTAL | {"value_range": (0, 60_000)},
     "total by group": TOTAL | BY,

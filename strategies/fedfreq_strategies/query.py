@@ -15,7 +15,6 @@ from fedfreq.options import Options
 from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
-from fedfreq.protocols.bounding import MAX_BOUND
 from fedfreq.randomness import generator
 from fedfreq.statistic import statistic_of
 from fedfreq.summation import Cohort
@@ -149,9 +148,7 @@ class Query:
         rng = generator(self.id if options.seed is None else options.seed, "salt")
         statistic, own = statistic_of(self.domain), options.for_protocol()
         single_item = bool(self.about.get("single_item")) or self.domain.pooled
-        if statistic.copies > 1:  # the protocol bounds contributions, where the user means items
-            items = 1 if single_item or len(self.domain) == 1 else own.max_items
-            own.max_items = items and min(statistic.copies * items, MAX_BOUND)
+        statistic.adapt(own, self.domain, single_item)
         return Setting(
             own,
             statistic.counted(self.domain),

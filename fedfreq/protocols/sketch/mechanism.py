@@ -290,8 +290,8 @@ class CountSketch(Protocol):
         coins alone. For any coins, a user's kept items, overflow and padding number at most
         ``contributions``, and after the clip each moves at most one cell a row by +1 or -1. All of
         those cells have the table's noise. The user also adds 1 to the count, to at most one flag,
-        size, group and tier. Their group and tier follow from their own rows too, and only say which
-        cells they move. Replacing a user takes one such part away and adds another: the
+        size, group and tier. Their group and tier follow from their own rows too, and only say
+        which cells they move. Replacing a user takes one such part away and adds another: the
         count stays, and two moves in a hashed table stack where their signs are opposed.
         """
         replacing = adjacency == "replace"
