@@ -112,7 +112,7 @@ class Options:
     attackers: float | None = _option(
         float, None, "Simulation", "Share of all users who are fake.", low=0, high=0.9
     )
-    targets: str | None = _option(str, None, "Simulation", "Items that fake users promote: a,b.")
+    targets: str | None = _option(list, None, "Simulation", "Items that fake users promote: a,b.")
     engine: str = _option(
         str, "auto", "Simulation", "Where the nodes run.", choices=("auto", "ray", "local")
     )

@@ -21,12 +21,12 @@ def week(seed, users=8000):
 
 @pytest.mark.parametrize("question", [{}, {"rows": 3, "width": 50}, TOTAL, LATENCY])
 def test_like_skips_the_pilot_and_keeps_the_sizes(tmp_path, question):
-    first = run(week(0), tmp_path / "a", **QUICK, **question).info
+    first = run(week(0), tmp_path / "a", **QUICK | question).info
     same = {name: value for name, value in question.items() if name not in ("rows", "width")}
-    second = run(week(1), tmp_path / "b", like=tmp_path / "a", **QUICK, **same).info
+    second = run(week(1), tmp_path / "b", like=tmp_path / "a", **QUICK | same).info
     assert (first["pilot"], second["pilot"]) == (True, False)
     assert all(first[name] == second[name] for name in ("max_items", "rows", "width"))
-    assert run(week(1), tmp_path / "b", like=tmp_path / "a", resume=True, **QUICK, **same)
+    assert run(week(1), tmp_path / "b", like=tmp_path / "a", resume=True, **QUICK | same)
 
 
 def test_like_serves_a_deployment_and_refuses_another_kind_of_run(tmp_path):

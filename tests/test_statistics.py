@@ -333,6 +333,14 @@ def test_the_servers_column_cannot_change_how_a_node_reads_its_table(tmp_path):
         )
 
 
+def test_rows_without_ids_keep_their_pilot_coins_when_reordered():
+    by, keys = Columns(user="none", by=Breakdown("sex", ("f", "m"))), []
+    for sex in (["f", "m"], ["m", "f"]):
+        table = read_table({"item": ["a", "a"], "sex": sex}, by, lenient=True)
+        keys.append(dict(zip(table.group.tolist(), table.key.tolist(), strict=True)))
+    assert keys[0] == keys[1]
+
+
 def test_a_simulations_nodes_are_its_sites():
     result = run(
         people(), node_column="group", by="site", groups="0,1", value="none", epsilon="inf"

@@ -52,12 +52,17 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
         _check_total(cells, value if count is None else count)
     if not len(item):
         cells.faults.append("the table has no rows of data")
+    row_group = groups_of_rows(cells, by) if by else None
     if single_item:
-        keys = _content_keys(ids["item"], value, count) if lenient else cells.row.astype(np.uint64)
+        keys = (
+            _content_keys(ids["item"], value, count, row_group)
+            if lenient
+            else cells.row.astype(np.uint64)
+        )
         key, user = keys[present], np.arange(np.count_nonzero(present))
     else:
         key, user = np.unique(_hashes(select(ids["user"], present)), return_inverse=True)
-    group = groups_of_users(groups_of_rows(cells, by)[present], user, len(key)) if by else None
+    group = None if row_group is None else groups_of_users(row_group[present], user, len(key))
     user = user[keep[present]]
 
     def groups(part: str) -> Groups | None:

@@ -42,7 +42,7 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
         layout = find_layout(lines, columns, lenient=lenient)
         found = locate(layout.names)
     except InputError as error:
-        raise InputError("; ".join([*faults, str(error)])) from None
+        raise type(error)("; ".join([*faults, str(error)])) from None
 
     delimiter, mark = layout.delimiter, one_byte(layout.delimiter)
     data = data[len("".join(lines[: layout.skip]).encode()) :]

@@ -13,6 +13,7 @@ from fedfreq.protocols.tails import Tails
 _FALSE = 0.003  # the chance that noise alone stands out somewhere in one distribution
 _NEXT = 1.0  # deviations that suffice beside a block that stands out, or where others have users
 _REST = 3.0  # deviations for the rest of a block beside a round value
+_FEW = 0.05  # of those at round values
 _SPIKE = 2.0  # times what a smooth curve would give it, which a round value holds at least
 
 
@@ -42,16 +43,21 @@ def likeliest(
         everyone = likeliest(*pooled, width, Tails(tails.kurtosis / len(fine)))  # type: ignore[call-arg]
     mass = block * _blocks_in_use(block, block_variance, everyone, tails)
     smooth = _smooth(mass, width)
-    sd = np.sqrt(variance + smooth)
-    spike = (fine - smooth > tails.score(_FALSE / width.size) * sd) & (fine > _SPIKE * smooth)
+    sd, threshold = np.sqrt(variance + smooth), tails.score(_FALSE / width.size)
+    spike = (fine - smooth > threshold * sd) & (fine > _SPIKE * smooth)
     if everyone is not None:
-        shared = everyone > _SPIKE * _smooth(everyone.sum(axis=-1), width) + TINY
+        usual = _SPIKE * _smooth(everyone.sum(axis=-1), width)
+        shared = everyone > usual + _REST * np.sqrt(variance.sum(axis=0))
         spike |= shared & (width == 0) & (fine > _NEXT * np.sqrt(variance))
     spike &= mass[..., None] > 0
 
     held, held_variance = ((x * spike).sum(axis=-1) for x in (fine, variance))
     rest, beside = mass - held, spike.any(axis=-1)
     rest = np.where(beside & (rest < _REST * np.sqrt(block_variance + held_variance)), 0, rest)
+    # Where round values hold nearly everyone, the little that is left must stand out as a whole.
+    left, noise = rest.sum(axis=-1), ((block_variance + held_variance) * (rest > 0)).sum(axis=-1)
+    doubted = (left < _FEW * held.sum(axis=-1)) & (left < threshold * np.sqrt(noise))
+    rest[doubted] = 0
     shape = _smooth(rest, width) * ~spike
     if everyone is not None:
         shape = np.where((everyone * ~spike).any(axis=-1, keepdims=True), everyone * ~spike, shape)
