@@ -12,6 +12,7 @@ from fedfreq.users import Users
 
 _BACKGROUND_USERS, _BACKGROUND_ITEMS = 20_000, 3
 _HEAVY = 16  # items past the contribution bound
+_SMALL = 16  # in such a domain every item is tried alone, and so is each half
 _ROWS = 40  # of one item, where rows count
 _DRAWN_SETS = 6  # these find items whose hashes collide
 _OUTSIDE = 1000  # so many that a row drawn at random is one of them
@@ -85,9 +86,10 @@ def background(domain: Domain, single_item: bool, rng: np.random.Generator) -> U
 
 
 def _item_sets(size: int, bound: int, rng: np.random.Generator) -> Iterator[tuple[int, ...]]:
-    for count in (0, 1, bound, bound + 1, size // 2 if size <= _HEAVY else 0, bound + _HEAVY):
+    for count in (0, 1, bound, bound + 1, size // 2 if size <= _SMALL else 0, bound + _HEAVY):
         yield tuple(range(size)[:count])
         yield tuple(range(max(size - count, 0), size))
+    yield from ((item,) for item in range(size if size <= _SMALL else 0))
     for _ in range(_DRAWN_SETS):
         yield tuple(sorted(rng.choice(size, min(bound, size), replace=False).tolist()))
 

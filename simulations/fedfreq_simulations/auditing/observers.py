@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.configs import RoundConfig
@@ -29,7 +30,8 @@ _RANKING_USERS, _FITTING_USERS, _FEWEST_USERS = 10_000, 100_000, 1000
 _MOST_PAIRS = 400_000  # in one such batch of users
 _COIN_TRIES = 6
 _NEAR_LAPLACE = 0.5  # a dispersion past which noise beyond a user's own reach tells little more
-_RAREST_NOISE = 1e-9  # past this the computed masses are rounding, and scores stay level
+_RAREST_NOISE, _ROUNDING = 1e-9, 1e-15  # scores stay level before computed masses are mere rounding
+_WIDEST_DEVIATION = 200  # of noise whose masses are all computed
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Observer(ABC):
     @abstractmethod
     def game(self, first: int, second: int) -> Game: ...
 
+    @cached_property
+    def variance(self) -> Floats:
+        variance = self.config.protocol.noise()
+        return np.zeros(self.config.protocol.length) if variance is None else variance
+
     def copies(self, user: int, count: int) -> Users:
         candidate = self.users[user]
         return (candidate or Candidate(())).copies(count if candidate else 0, self.domain)
@@ -89,7 +96,7 @@ class ReportObserver(Observer):
         found = [self._mean(user, _RANKING_USERS) for user in range(len(self.users))]
         means, counts = np.array([mean for mean, _ in found]), np.array([[n] for _, n in found])
         cells = means.any(axis=0)
-        means, floor = means[:, cells], 1 / counts.min() + np.sqrt(self._variance[cells])
+        means, floor = means[:, cells], 1 / counts.min() + np.sqrt(self.variance[cells])
         sizes = np.hstack((means.clip(0) + floor, (-means).clip(0) + floor))
         logs, errors = np.log(sizes), 1 / (sizes * counts)
         rows = []
@@ -113,8 +120,8 @@ class ReportObserver(Observer):
             self._mean(user, _FITTING_USERS) for user in (first, second)
         )
         both, floor = np.array([one, other]), 1 / min(count, others)
-        if self._variance.any() or both.min() < 0 or both.max() > 1:
-            return np.asarray((one - other) / (self._variance + np.abs(both).mean(axis=0) + floor))
+        if self.variance.any() or both.min() < 0 or both.max() > 1:
+            return np.asarray((one - other) / (self.variance + np.abs(both).mean(axis=0) + floor))
         logs = np.log(both + floor)
         if not self.config.protocol.one_hot:  # a cell that stays at 0 also tells something
             logs -= np.log(1 - both + floor)
@@ -122,7 +129,7 @@ class ReportObserver(Observer):
 
     def _one_by_one(self, user: int, weights: Floats, trials: int) -> Floats:
         alone, cells = self.copies(user, 1), np.flatnonzero(weights)
-        if not (variance := self._variance[cells]).any():
+        if not (variance := self.variance[cells]).any():
             return np.array([self.encode(alone) @ weights for _ in range(trials)])
         releases = self.noise(variance, trials).T + [
             self.encode(alone)[cells] for _ in range(trials)
@@ -148,11 +155,6 @@ class ReportObserver(Observer):
         count = max(min(round(count * self.effort), most), _FEWEST_USERS)
         return self.encode(self.copies(user, count)) / count, count
 
-    @cached_property
-    def _variance(self) -> Floats:
-        variance = self.config.protocol.noise()
-        return np.zeros(self.config.protocol.length) if variance is None else variance
-
 
 class NoiseObserver(Observer):
     """For a cost that follows from the sensitivity alone, and so holds for any encoder's coins.
@@ -165,15 +167,16 @@ class NoiseObserver(Observer):
         return np.array([self._gaps.max(axis=(1, 3))] * 2)
 
     def game(self, first: int, second: int) -> Game:
-        (vectors, variance), gaps = self._encodings, self._gaps[first, :, second]
+        variance, gaps = self.variance, self._gaps[first, :, second]
         one, other = np.unravel_index(gaps.argmax(), gaps.shape)
-        shift = vectors[first, one] - vectors[second, other]
+        vectors = self._encodings[[first * _COIN_TRIES + one, second * _COIN_TRIES + other]]
+        shift = np.subtract(*vectors.toarray())
         # The noise is symmetric, so the direction of a move does not matter.
         moved = Counter(
             zip(variance[shift != 0].tolist(), np.abs(shift[shift != 0]).tolist(), strict=True)
         )
         dispersion = self.config.protocol.noise_dispersion
-        losses = [_losses(cell, step, dispersion) for cell, step in moved]
+        losses = [_loss(cell, step, dispersion) for cell, step in moved]
         cells = np.repeat([cell for cell, _ in moved], list(moved.values()))
         starts = np.cumsum(list(moved.values()))[:-1]
 
@@ -183,10 +186,7 @@ class NoiseObserver(Observer):
                 return scores
             blocks = np.split(self.noise(cells, trials), starts)
             for (_, step), loss, block in zip(moved, losses, blocks, strict=True):
-                for side, added in enumerate((step, 0)):
-                    scores[side] += loss.take(block + added + len(loss) // 2, mode="clip").sum(
-                        axis=0
-                    )
+                scores += loss(block + step).sum(axis=0), loss(block).sum(axis=0)
             return scores
 
         # A move by more than 2 breaks the contract, and costs at least what a move by 2 does.
@@ -197,46 +197,37 @@ class NoiseObserver(Observer):
         return Game(play, len(cells), epsilon=epsilon_spent(tuple(release), delta))
 
     @cached_property
-    def _encodings(self) -> tuple[Ints, Floats]:
-        """(users, tries, cells) vectors in the cells that any moves, and those cells' variances."""
-        alone = [self.copies(user, 1) for user in range(len(self.users))]
+    def _encodings(self) -> sparse.csr_array:
+        """(users x tries, length) each user's vector under several throws of their coins."""
+        alone = (self.copies(user, 1) for user in range(len(self.users)))
         vectors = (self.encode(users) for users in alone for _ in range(_COIN_TRIES))
-        sparse = [(np.flatnonzero(vector), vector[vector != 0]) for vector in vectors]
-        cells = np.unique(np.concatenate([places for places, _ in sparse]))
-        dense = np.zeros((len(sparse), len(cells)), np.int64)
-        for row, (places, entries) in zip(dense, sparse, strict=True):
-            row[np.searchsorted(cells, places)] = entries
-        variance = self.config.protocol.noise()
-        assert variance is not None
-        return dense.reshape(len(alone), _COIN_TRIES, -1), variance[cells]
+        return sparse.vstack([sparse.csr_array(vector[None]) for vector in vectors], "csr")
 
     @cached_property
     def _gaps(self) -> Floats:
         """(users, tries, users, tries) distances in deviations: L2 for Skellam, L1 for Laplace."""
-        (vectors, variance), power = self._encodings, 2 - self.config.protocol.noise_dispersion
-        flat = vectors.reshape(-1, len(variance))
-        weights = np.maximum(variance, TINY) ** (-power / 2)
-        alone = np.abs(flat) ** power @ weights
-        gaps = []
-        for (
-            row
-        ) in flat:  # start from each vector's own size, and mend the cells that this one moves
-            own = np.flatnonzero(row)
-            theirs = flat[:, own]
-            gaps.append(
-                alone
-                + (np.abs(theirs - row[own]) ** power - np.abs(theirs) ** power) @ weights[own]
-            )
-        return np.asarray(np.clip(gaps, 0, None).reshape(vectors.shape[:2] * 2) ** (1 / power))
+        power = 2 - self.config.protocol.noise_dispersion
+        scaled = self._encodings.astype(float)
+        deviations = np.sqrt(np.maximum(self.variance[scaled.indices], TINY))
+        scaled.data = np.sign(scaled.data) * np.abs(scaled.data / deviations) ** (power / 2)
+        signed, shared = ((rows @ rows.T).toarray() for rows in (scaled, abs(scaled)))
+        # Two moves of one cell cancel if they agree, and make a move by 2 if they are opposed.
+        own, opposed = shared.diagonal(), (shared - signed) / 2
+        gaps = own + own[:, None] - 2 * shared + 2**power * opposed
+        return np.asarray(gaps.clip(0).reshape((len(self.users), _COIN_TRIES) * 2) ** (1 / power))
 
 
-def _losses(variance: float, step: int, dispersion: float) -> Floats:
-    """log m(k - step) - log m(k) for the declared noise m, with k = 0 in the middle."""
+def _loss(variance: float, step: int, dispersion: float) -> Callable[[Ints], Floats]:
+    """log m(k - step) - log m(k) at the outcomes k, for the declared noise's mass function m."""
+    # Wide noise has the shape of narrower noise on a coarser grid.
+    stride = max(int(math.sqrt(variance) / _WIDEST_DEVIATION), 1)
+    variance /= stride**2
     reach = tail(variance, dispersion, 1, _RAREST_NOISE) + step
     points = 1 << math.ceil(math.log2(4 * reach))
     spread = variance * 2 * np.sin(np.arange(points // 2 + 1) * math.pi / points) ** 2
     # The logarithm of the characteristic function, which noise.py gives as a generating function.
     log = -np.log1p(spread * dispersion) / dispersion if dispersion else -spread
-    mass = np.log(np.maximum(np.fft.irfft(np.exp(log)), _RAREST_NOISE * TINY**0.5))
+    mass = np.log(np.maximum(np.fft.irfft(np.exp(log)), _ROUNDING))
     outcomes = np.arange(-reach, reach + 1)
-    return np.asarray(mass[outcomes - step] - mass[outcomes])
+    table = (mass[outcomes - step] - mass[outcomes]) / stride
+    return lambda k: table.take((k // stride if stride > 1 else k) + reach, mode="clip")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fedfreq.breakdown import Breakdown
 from fedfreq.configs import RoundConfig
 from fedfreq.domain import FREQUENCY, Domain
+from fedfreq.errors import InputError
 from fedfreq.options import DISTRIBUTION, Options
 from fedfreq.protocols.base import PILOT, Cost
 from fedfreq.randomness import generator
@@ -17,6 +18,7 @@ _FEW_ITEMS = 4
 # A local protocol gets enough items to sample or hash, and any other too many for one cell each.
 _MANY_LOCAL_ITEMS, _MANY_ITEMS = 16, 50_000
 _FEW_NODES, _MANY_NODES = 20, 400  # with many nodes and two rounds, a pilot has its own cohort
+_MOST_ROUNDS = 250
 _GROUPS = Breakdown("group", ("first", "second"))
 
 
@@ -62,6 +64,8 @@ class Scenario:
         rng = generator(options.seed, "background", self.name)
         users = neighbours.background(domain, self.single_item, rng)
         while (coming := query.next_round()) is not None:
+            if len(query.rounds) == _MOST_ROUNDS:
+                raise InputError(f"an audit follows a query for at most {_MOST_ROUNDS} rounds")
             asked = query.cohorts[coming.cohort]
             total = coming.config.encode([users], domain, rng, len(asked))
             query.rounds.append(coming.summed(total, asked, 0, 0))
