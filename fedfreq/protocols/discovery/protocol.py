@@ -1,0 +1,68 @@
+"""Discovery as a protocol: its options, and who designs and reads its rounds.
+
+The encoder and the privacy argument are in mechanism.py, which is all that a node loads.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from fedfreq.errors import InputError
+from fedfreq.option import Option
+from fedfreq.protocols.base import Ask, Estimator, Proposal, Protocol, RoundSum, Setting
+from fedfreq.protocols.bounding import MAX_ITEMS
+from fedfreq.protocols.discovery.mechanism import MAX_LENGTH, MOST_CELLS, TreeSketch
+from fedfreq.protocols.workload import Workload
+
+
+@dataclass(frozen=True)
+class Discovery(TreeSketch):
+    options: ClassVar = {
+        "max_length": Option(
+            int, 64, "Longest string that discovery finds, in bytes.", low=1, high=MAX_LENGTH
+        ),
+        "cells": Option(int, None, "Cells of discovery's table.", low=1, high=MOST_CELLS),
+        "max_items": MAX_ITEMS,
+        "hashes": Option(str, None, "What rounds share.", choices=("hybrid", "shared", "fresh")),
+    }
+
+    @classmethod
+    def settle(cls, options: dict[str, Any], estimator: str | None) -> dict[str, Any]:
+        if options["hashes"] == "fresh":
+            raise InputError(
+                "discovery adds the rounds up before it searches, so --hashes is hybrid or shared: "
+                "fresh needs a list in --domain"
+            )
+        return options
+
+    @classmethod
+    def wants_pilot(cls, setting: Setting) -> bool:
+        return bool(cls._design(setting).wants_pilot)
+
+    @classmethod
+    def splits_budget(cls, setting: Setting) -> bool:
+        return True
+
+    @classmethod
+    def next_round(cls, setting: Setting, past: Sequence[RoundSum[Any]]) -> Ask[Any] | None:
+        ask: Ask[Any] | None = cls._design(setting).next_round(past)
+        return ask
+
+    @classmethod
+    def propose(
+        cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
+    ) -> Proposal | None:
+        proposal: Proposal | None = cls._design(setting).propose(workload, fits)
+        return proposal
+
+    @classmethod
+    def estimators(cls) -> Mapping[str, Estimator]:
+        from fedfreq.protocols.discovery.estimators import bayes, median
+
+        return {"bayes": bayes, "median": median}
+
+    @classmethod
+    def _design(cls, setting: Setting) -> Any:
+        from fedfreq.protocols.discovery.design import Design
+
+        return Design(cls, setting)
