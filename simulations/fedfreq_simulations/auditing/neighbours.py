@@ -18,7 +18,7 @@ _DRAWN_SETS = 6  # these find items whose hashes collide
 _OUTSIDE = 1000  # so many that a row drawn at random is one of them
 _NAMES = 10_000  # more than the heaviest user holds
 # The first and last strings are the shortest, and longer than any limit, in characters of 3 bytes.
-_STRINGS = ("a", *(f"string {number}" for number in range(_NAMES - 2)), "語" * 400)
+_STRINGS = ("a", *(f"{number}" + "é" * (number % 30) for number in range(_NAMES - 2)), "語" * 400)
 
 
 @dataclass(frozen=True)

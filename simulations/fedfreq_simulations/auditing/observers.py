@@ -29,7 +29,7 @@ _CALL, _CELL, _INDEX = 600, 0.2, 4
 _RANKING_USERS, _FITTING_USERS, _FEWEST_USERS = 10_000, 100_000, 1000
 _MOST_PAIRS = 400_000  # in one such batch of users
 _COIN_TRIES = 6
-_NEAR_LAPLACE = 0.5  # a dispersion past which noise beyond a user's own reach tells little more
+_NEAR_GAUSSIAN, _NEAR_LAPLACE = 0.15, 0.5  # dispersions
 _RAREST_NOISE, _ROUNDING = 1e-9, 1e-15  # scores stay level before computed masses are mere rounding
 _WIDEST_DEVIATION = 200  # of noise whose masses are all computed
 
@@ -77,10 +77,15 @@ class Observer(ABC):
     def encode(self, users: Users) -> Ints:
         return self.config.unnoised(users, self.domain, self.rng)
 
-    def noise(self, variance: Floats, trials: int) -> Ints:
-        """(cells, trials) the honest nodes' noise in cells with the (cells,) variances."""
+    def noise(self, variance: Floats, trials: int, added: int = 1) -> Ints:
+        """(cells, trials) the honest nodes' noise in cells with the (cells,) variances.
+
+        Shares add up, so ``added`` times the nodes give the total noise of so many like cells.
+        """
         nodes = 1 if self.config.aggregator.whole_noise else self.config.cohort.honest
-        return self.config.noise(variance.repeat(trials), self.rng, nodes).reshape(-1, trials)
+        return self.config.noise(variance.repeat(trials), self.rng, nodes * added).reshape(
+            -1, trials
+        )
 
 
 def observer_for(config: RoundConfig) -> type[Observer]:
@@ -135,7 +140,7 @@ class ReportObserver(Observer):
             self.encode(alone)[cells] for _ in range(trials)
         ]
         if self.config.protocol.noise_dispersion > _NEAR_LAPLACE:
-            releases = releases.clip(-1, 1)
+            releases = releases.clip(-1, 1)  # beyond a user's reach, such noise tells no more
         return np.asarray(releases @ weights[cells])
 
     def _indexed(self, user: int, weights: Floats, trials: int) -> Floats:
@@ -172,29 +177,30 @@ class NoiseObserver(Observer):
         vectors = self._encodings[[first * _COIN_TRIES + one, second * _COIN_TRIES + other]]
         shift = np.subtract(*vectors.toarray())
         # The noise is symmetric, so the direction of a move does not matter.
-        moved = Counter(
-            zip(variance[shift != 0].tolist(), np.abs(shift[shift != 0]).tolist(), strict=True)
-        )
+        cells = np.flatnonzero(shift)
+        moved = Counter(zip(variance[cells].tolist(), np.abs(shift[cells]).tolist(), strict=True))
         dispersion = self.config.protocol.noise_dispersion
-        losses = [_loss(cell, step, dispersion) for cell, step in moved]
-        cells = np.repeat([cell for cell, _ in moved], list(moved.values()))
-        starts = np.cumsum(list(moved.values()))[:-1]
+        # Under nearly Gaussian noise the best test adds like cells up, and one draw gives that sum.
+        pooling = dispersion <= _NEAR_GAUSSIAN
+        parts = []
+        for (cell, step), count in moved.items():
+            added, draws = (count, 1) if pooling else (1, count)
+            loss = _loss(cell * added, step * added, dispersion / added)
+            parts.append((np.full(draws, cell), added, step * added, loss))
 
         def play(trials: int) -> Floats:
             scores = np.zeros((2, trials))
-            if not moved:
-                return scores
-            blocks = np.split(self.noise(cells, trials), starts)
-            for (_, step), loss, block in zip(moved, losses, blocks, strict=True):
-                scores += loss(block + step).sum(axis=0), loss(block).sum(axis=0)
+            for variances, added, step, loss in parts:
+                noise = self.noise(variances, trials, added)
+                scores += loss(noise + step).sum(axis=0), loss(noise).sum(axis=0)
             return scores
 
         # A move by more than 2 breaks the contract, and costs at least what a move by 2 does.
         release = (
             Moves(cell, n * min(step, 2), step > 1, dispersion) for (cell, step), n in moved.items()
         )
-        delta = self.config.cost(self.config.adjacency).delta
-        return Game(play, len(cells), epsilon=epsilon_spent(tuple(release), delta))
+        epsilon = epsilon_spent(tuple(release), self.config.cost(self.config.adjacency).delta)
+        return Game(play, len(moved) if pooling else len(cells), epsilon=epsilon)
 
     @cached_property
     def _encodings(self) -> sparse.csr_array:
