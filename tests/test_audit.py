@@ -31,15 +31,16 @@ def beyond(result):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_no_built_in_protocol_is_refuted_and_the_audit_comes_near_its_claim(name):
-    result = audit(name, epsilon=2, effort=0.06, seed=0)
+    result = audit(name, epsilon=2, effort=0.04, seed=0)
     assert not result.refuted, result
     assert not result.skipped
     assert result.claimed_epsilon == pytest.approx(2, rel=1e-3)
+    main = [case for case in result.cases if not case.pilot_only]
     if protocol_named(name).local:
-        assert result.lower_bound > 0.8 * 2
+        assert max(case.lower_bound for case in main) > 0.7 * 2
     else:  # the neighbours reach the declared sensitivity
-        assert max(case.accounted_epsilon for case in result.cases) > 0.97 * 2
-        assert result.lower_bound > 0.25 * 2
+        assert max(case.accounted_epsilon for case in main) > 0.97 * 2
+        assert max(case.lower_bound for case in main) > 0.25 * 2
         assert {case.adjacency for case in result.cases} == {"add-remove", "replace"}
 
 

@@ -16,7 +16,7 @@ from fedfreq.arrays import TINY, Floats
 
 BATCH = 500  # users who are encoded in one call, where their reports can be told apart again
 _THRESHOLDS = 500
-_CAUTION = 0.03  # the risk at which tests are compared, so that a lucky rare event does not win
+_CAUTION = 1e-3  # the risk at which tests are compared, so that a lucky rare event does not win
 
 
 def lower_bound(

@@ -10,7 +10,7 @@ from fedfreq.arrays import Ints
 from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.users import Users
 
-_BACKGROUND_USERS, _BACKGROUND_ITEMS = 20_000, 3
+_BACKGROUND_ITEMS = 3
 _HEAVY = 16  # items past the contribution bound
 _SMALL = 16  # in such a domain every item is tried alone, and so is each half
 _ROWS = 40  # of one item, where rows count
@@ -75,10 +75,10 @@ def candidates(domain: Domain, bound: int, rng: np.random.Generator) -> list[Can
     return list(dict.fromkeys(found))
 
 
-def background(domain: Domain, single_item: bool, rng: np.random.Generator) -> Users:
+def background(domain: Domain, single_item: bool, count: int, rng: np.random.Generator) -> Users:
     """The other users of a query. Their values are all -1, which takes learnt means to an end."""
     size = _size(domain)
-    first = (rng.zipf(1.2, _BACKGROUND_USERS) - 1) % size
+    first = (rng.zipf(1.2, count) - 1) % size
     held = np.arange(1 if single_item else min(_BACKGROUND_ITEMS, size))
     users = _users(np.sort((first[:, None] + held) % size), -1.0, domain)
     group = rng.integers(domain.groups, size=len(users)) if domain.groups else None

@@ -28,7 +28,7 @@ from fedfreq_simulations.auditing.neighbours import Candidate
 _CALL, _CELL, _INDEX = 600, 0.2, 4
 _RANKING_USERS, _FITTING_USERS, _FEWEST_USERS = 10_000, 100_000, 1000
 _MOST_PAIRS = 400_000  # in one such batch of users
-_COIN_TRIES = 6
+_COIN_TRIES = 3
 _NEAR_GAUSSIAN, _NEAR_LAPLACE = 0.15, 0.5  # dispersions
 _RAREST_NOISE, _ROUNDING = 1e-9, 1e-15  # scores stay level before computed masses are mere rounding
 _WIDEST_DEVIATION = 200  # of noise whose masses are all computed
@@ -207,7 +207,10 @@ class NoiseObserver(Observer):
         """(users x tries, length) each user's vector under several throws of their coins."""
         alone = (self.copies(user, 1) for user in range(len(self.users)))
         vectors = (self.encode(users) for users in alone for _ in range(_COIN_TRIES))
-        return sparse.vstack([sparse.csr_array(vector[None]) for vector in vectors], "csr")
+        moved = [(cells := np.flatnonzero(vector), vector[cells]) for vector in vectors]
+        starts = np.cumsum([0, *(len(cells) for cells, _ in moved)])
+        places, entries = np.hstack(moved)
+        return sparse.csr_array((entries, places, starts), (len(moved), len(self.variance)))
 
     @cached_property
     def _gaps(self) -> Floats:

@@ -24,7 +24,7 @@ AUDIT = "audit.json"
 _EFFORT = Option(float, 1.0, low=0.001, high=1000)
 _DOMAIN_SIZE = Option(int, low=1, high=100_000)
 # Work at an effort of 1, in draws of one cell's noise. The cases share the first two.
-_CHOOSING, _SCORING, _LAST_TUNING, _LAST_SCORING = 3e7, 8e7, 1e7, 1e8
+_CHOOSING, _SCORING, _LAST_TUNING, _LAST_SCORING = 3e7, 7e7, 1.5e7, 1e8
 _HOPEFUL = 0.3  # the risk at which cases are compared: more trials will narrow their limits
 
 
@@ -102,7 +102,11 @@ def _cases(
         tried.append((chosen, chosen.scored(_SCORING * share)))
     cases = [_case(*each, risk / len(tried)) for each in tried]
 
-    margins = [outcome.bound(_HOPEFUL) - each.exposure.claim.epsilon for each, outcome in tried]
+    # A pilot's few cells are cheap to try, and would take the trials from the rounds that follow.
+    margins = [
+        (not each.exposure.pilot_only, outcome.bound(_HOPEFUL) - each.exposure.claim.epsilon)
+        for each, outcome in tried
+    ]
     best = margins.index(max(margins))
     progress(f"scoring {exposures[best].name}", 0.5)
     last = tried[best][0].tuned(_LAST_TUNING * effort)
@@ -117,6 +121,7 @@ def _case(distinguisher: Distinguisher, outcome: Outcome, risk: float) -> Case:
         name=exposure.name,
         adjacency=exposure.adjacency,
         rounds=len(exposure.rounds),
+        pilot_only=exposure.pilot_only,
         claimed_epsilon=exposure.claim.epsilon,
         delta=exposure.claim.delta,
         lower_bound=outcome.bound(risk),

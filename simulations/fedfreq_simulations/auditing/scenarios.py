@@ -18,6 +18,8 @@ _FEW_ITEMS = 4
 # A local protocol gets enough items to sample or hash, and any other too many for one cell each.
 _MANY_LOCAL_ITEMS, _MANY_ITEMS = 16, 50_000
 _FEW_NODES, _MANY_NODES = 20, 400  # with many nodes and two rounds, a pilot has its own cohort
+# How many users are encoded, and how many each stands for. Local reports need their own coins.
+_LOCAL_USERS, _USERS = (20_000, 1), (1000, 100)
 _MOST_ROUNDS = 250
 _GROUPS = Breakdown("group", ("first", "second"))
 
@@ -31,6 +33,7 @@ class Exposure:
     domain: Domain
     rounds: tuple[RoundConfig, ...]
     claim: Cost
+    pilot_only: bool
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,14 @@ class Scenario:
         domain, about = self._domain(options, domain_size), {"single_item": self.single_item}
         query = Query.plan("audit", options, domain, nodes, about)
         rng = generator(options.seed, "background", self.name)
-        users = neighbours.background(domain, self.single_item, rng)
+        distinct, copies = _LOCAL_USERS if options.local else _USERS
+        users = neighbours.background(domain, self.single_item, distinct, rng)
         while (coming := query.next_round()) is not None:
             if len(query.rounds) == _MOST_ROUNDS:
                 raise InputError(f"an audit follows a query for at most {_MOST_ROUNDS} rounds")
             asked = query.cohorts[coming.cohort]
-            total = coming.config.encode([users], domain, rng, len(asked))
+            noise = coming.config.encode([], domain, rng, len(asked))
+            total = copies * coming.config.unnoised(users, domain, rng) + noise
             query.rounds.append(coming.summed(total, asked, 0, 0))
 
         spent = query.spent()
@@ -79,7 +84,7 @@ class Scenario:
             asking[f"{self.name}: the pilot's users"] = {PILOT}
         for name, cohorts in asking.items():
             if rounds := tuple(past.config for past in query.rounds if past.cohort in cohorts):
-                yield Exposure(name, options.adjacency, domain, rounds, claim)
+                yield Exposure(name, options.adjacency, domain, rounds, claim, cohorts == {PILOT})
 
     def _domain(self, options: Options, size: int | None) -> Domain:
         ranges = (-1, 1) if self.values else None

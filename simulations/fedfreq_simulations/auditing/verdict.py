@@ -19,6 +19,7 @@ class Case:
     name: str
     adjacency: str
     rounds: int
+    pilot_only: bool
     claimed_epsilon: float
     delta: float
     lower_bound: float
@@ -119,7 +120,7 @@ class Audit:
             [
                 *aligned([row[:shown] for row in (header, *rows)]),
                 *(printable(f"Skipped {name}: {why}", 300) for name, why in self.skipped.items()),
-                f"Best told apart: {' | '.join(self.worst.neighbours)}.",
+                f"Nearest: {self.worst.name}. Neighbours: {' | '.join(self.worst.neighbours)}.",
                 f"The lowest bound of any case is {weakest:.3f}.",
                 f"{'Refuted' if self.refuted else 'Not refuted'}: {self.conclusion()}.",
             ]

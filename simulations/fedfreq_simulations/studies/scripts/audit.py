@@ -23,13 +23,14 @@ def rows(quick: bool, inputs: Mapping[str, Path], progress: Progress) -> Iterato
     for number, (name, epsilon) in enumerate(points):
         progress(f"{name} at epsilon {epsilon:g}", number / len(points))
         result = audit(name, epsilon=epsilon, effort=effort, seed=number)
-        weakest = min(result.cases, key=lambda case: case.lower_bound)
+        main = (case for case in result.cases if not case.pilot_only)
+        weakest, *_, best = sorted(main, key=lambda case: case.lower_bound)
         yield {
             "protocol": name,
             "local": result.options.local,
             "epsilon": epsilon,
-            "claimed_epsilon": result.claimed_epsilon,
-            "lower_bound": result.lower_bound,
+            "claimed_epsilon": best.claimed_epsilon,
+            "lower_bound": best.lower_bound,
             "refuted": result.refuted,
             "lowest_bound": weakest.lower_bound,
             "lowest_case": f"{weakest.name} ({weakest.adjacency})",
@@ -72,7 +73,8 @@ STUDY = Script(
     "Claimed against audited epsilon",
     "Each built-in protocol's real encoder and noise are run on extreme neighbouring users. The "
     "rates at which a test tells them apart give a lower bound on epsilon, at 99% confidence. A "
-    "bound above the claim would refute it. One just below shows that the claim is nearly exact.",
+    "bound above the claim would refute it. One just below shows that the claim is nearly exact. "
+    "The bounds shown leave out pilots that have users of their own.",
     rows,
     draw,
 )
