@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from fedfreq.errors import FedfreqError, InputError
     from fedfreq.option import Option
     from fedfreq.protocols.base import Ask, Cost, Estimate, Protocol, RoundSum, Setting
+    from fedfreq.protocols.oracles.base import Oracle
     from fedfreq.users import Users
 
 __version__ = "0.2.0"
 __all__ = ["Ask", "Cost", "Domain", "Estimate", "FedfreqError", "InputError", "Option", "Protocol"]
-__all__ += ["RoundSum", "Setting", "Users", "attach", "check_protocol", "fedfreq_mod"]
+__all__ += ["Oracle", "RoundSum", "Setting", "Users", "attach", "check_protocol", "fedfreq_mod"]
 _HOMES = {
     **dict.fromkeys(("attach", "fedfreq_mod"), "client_app"),
     **dict.fromkeys(("FedfreqError", "InputError"), "errors"),
     "check_protocol": "contract",
     "Domain": "domain",
     "Option": "option",
+    "Oracle": "protocols.oracles.base",
     "Users": "users",
 }
 

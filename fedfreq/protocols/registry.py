@@ -11,7 +11,17 @@ BUILT_IN = {
     "privkv": "fedfreq.protocols.local.privkv:PrivKV",
     "privkvm": "fedfreq.protocols.local.privkvm:PrivKVM",
     "pckv": "fedfreq.protocols.local.pckv:PCKV",
+    "grr": "fedfreq.protocols.oracles.direct:GRR",
+    "sue": "fedfreq.protocols.oracles.direct:SUE",
+    "oue": "fedfreq.protocols.oracles.direct:OUE",
+    "olh": "fedfreq.protocols.oracles.hashed:OLH",
+    "subset": "fedfreq.protocols.oracles.direct:Subset",
+    "hadamard": "fedfreq.protocols.oracles.geometric:Hadamard",
+    "pgr": "fedfreq.protocols.oracles.geometric:PGR",
+    "cms": "fedfreq.protocols.oracles.hashed:CMS",
 }
+GENERAL = {"robust": "fedfreq.protocols.robust:robust"}
+"""The estimators that serve every protocol."""
 
 
 def protocol_named(name: str) -> type[Protocol]:
@@ -24,7 +34,8 @@ def protocol_named(name: str) -> type[Protocol]:
 def estimator_named(protocol: type[Protocol], name: str | None) -> Estimator:
     """One of the protocol's own, or a function, or a class whose instances can be called."""
     own, name = protocol.estimators(), name or protocol.default_estimator()
-    found = own.get(name) or _load(f"estimator of {protocol.__name__}", name, list(own))
+    kind = f"estimator of {protocol.__name__}"
+    found = own.get(name) or _load(kind, GENERAL.get(name, name), [*own, *GENERAL])
     return cast(Estimator, found() if isinstance(found, type) else found)
 
 

@@ -1,7 +1,7 @@
 """What the server does in every kind of sum: ask, collect, count who is left, move on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 from fedfreq.arrays import Ints
@@ -28,6 +28,8 @@ class Sum(ABC):
         self.session = session
         self.stage = 0
         self.included: list[int] = []
+        self.screen: Callable[[Ints], None] = lambda cells: None
+        """Where vectors are seen, it gets each one's leading cells. It may raise MalformedError."""
         self._asked = set(range(cohort.size))
         self._answered: set[int] = set()
         self.bind(layout)

@@ -2,16 +2,19 @@
 
 A one-hot vector travels as its number of users and their sorted cells whenever that is shorter
 than the packed vector, so a reply's length tells the two forms apart. Another counted vector is
-packed only as wide as the node's own users need.
+packed only as wide as the node's own users need. Under a ``listed`` layout, a few users' reports
+travel singly, and any packed vector is longer than any such list.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.summation import listing
 from fedfreq.summation.base import Sum
 from fedfreq.summation.cohort import Cohort
 from fedfreq.summation.residues import Layout, Residues
@@ -29,13 +32,22 @@ class PlainSum(Sum):
         return b""
 
     def _accept(self, position: int, data: bytes) -> None:
-        if self.layout.one_hot and len(data) < self.layout.packed_bytes:
-            cells = _decode_cells(self.layout, data)
-            self._sum.add_at(0, len(cells))
-            self._sum.add_ones(cells)
+        layout = self.layout
+        if layout.listed and len(data) < _own_layout(layout, 0).packed_bytes:
+            users, cells = listing.decode(layout, data)
+            self._add_reports(users, np.sort(cells))
+        elif layout.one_hot and not layout.listed and len(data) < layout.packed_bytes:
+            cells = _decode_cells(layout, data)
+            self._add_reports(len(cells), cells)
         else:
-            own = _own_layout(self.layout, int.from_bytes(data[:8], "little"))
-            self._sum.add(Residues.of(self.layout, Residues.unpack(own, data).signed()))
+            own = _own_layout(layout, int.from_bytes(data[:8], "little"))
+            self.screen(vector := Residues.unpack(own, data).signed())
+            self._sum.add(Residues.of(layout, vector))
+
+    def _add_reports(self, users: int, cells: Ints) -> None:
+        self.screen(np.array([users]))
+        self._sum.add_at(0, users)
+        self._sum.add_ones(cells)
 
 
 def plain_reply(
@@ -54,22 +66,44 @@ def plain_reply(
         raise MalformedError("the request for a plain sum must be empty")
     counts = vector()
     users = int(counts[0])
-    if not layout.one_hot or reply_bytes(layout, users) == layout.packed_bytes:
+    few = layout.listed and 0 <= users < _fewest_packed(layout)
+    if few and (reports := listing.encode(layout, counts)) is not None:
+        return _ANSWERED, reports
+    if layout.listed or not layout.one_hot or reply_bytes(layout, users) == layout.packed_bytes:
         return _ANSWERED, Residues.of(_own_layout(layout, users), counts).pack()
     return _ANSWERED, _encode_cells(layout, counts)
 
 
 def reply_bytes(layout: Layout, users: int) -> int:
+    if layout.listed and users < _fewest_packed(layout):
+        return listing.listed_bytes(layout, users)
     count_bytes, cell_bytes = _widths(layout)
     listed = count_bytes + users * cell_bytes
     packed = _own_layout(layout, users).packed_bytes
-    return min(listed, packed) if layout.one_hot else packed
+    return min(listed, packed) if layout.one_hot and not layout.listed else packed
 
 
 def _own_layout(layout: Layout, users: int) -> Layout:
-    if layout.one_hot or not (layout.counted and layout.wide):
-        return layout
+    if layout.listed:
+        return _narrowed(layout, max(users, _fewest_packed(layout)))
+    return (
+        _narrowed(layout, users)
+        if layout.counted and layout.wide and not layout.one_hot
+        else layout
+    )
+
+
+def _narrowed(layout: Layout, users: int) -> Layout:
     return replace(layout, bits=min(layout.bits, max(users, 1).bit_length() + 1))
+
+
+@lru_cache(maxsize=16)
+def _fewest_packed(layout: Layout) -> int:
+    """The fewest users whose packed vector is no longer than the list of their reports."""
+    users = 1
+    while listing.listed_bytes(layout, users) < (packed := _narrowed(layout, users).packed_bytes):
+        users = max(users + 1, 8 * (packed - 1) // listing.listed_bytes(layout, 8))
+    return users
 
 
 def _widths(layout: Layout) -> tuple[int, int]:

@@ -24,6 +24,10 @@ class Layout:
 
     ``one_hot`` promises that cell 0 counts the users, and that each user adds 1 to one other cell.
     ``counted`` promises only that cell 0 counts them, and that no cell is larger in size.
+
+    Two further promises about a counted vector let its reports travel singly (listing.py). Each
+    user adds 1 to ``named`` distinct cells. Or the cells form ``blocks``, and each user adds bits
+    to one of them; if there are several, the first cell of each counts its users.
     """
 
     length: int
@@ -31,12 +35,27 @@ class Layout:
     wide: int = 0
     one_hot: bool = False
     counted: bool = False
+    named: int = 0
+    blocks: int = 0
 
     def __post_init__(self) -> None:
-        if any(type(number) is not int for number in (self.length, self.bits, self.wide)):
+        sizes = self.length, self.bits, self.wide, self.named, self.blocks
+        if any(type(number) is not int for number in sizes):
             raise ValueError(f"a layout's sizes are whole numbers, not {self}")
         if not (self.length >= 1 and 2 <= self.bits <= 64 and 0 <= self.wide <= self.length):
             raise ValueError(f"a layout needs a cell, 2 to 64 bits and wide <= length, not {self}")
+        if self.listed and not (
+            self.counted
+            and self.wide == 1
+            and min(self.named, self.blocks) == 0
+            and max(self.named, self.blocks) < self.length
+            and (self.length - 1) % (self.blocks or 1) == 0
+        ):
+            raise ValueError(f"reports cannot be listed in {self}")
+
+    @property
+    def listed(self) -> bool:
+        return bool(self.named or self.blocks)
 
     @property
     def narrow(self) -> int:

@@ -75,7 +75,9 @@ def digests(
 
 
 def _numbers(part: Cohort | Layout) -> bytes:
-    return b" ".join(b"%d" % number for number in vars(part).values()) + b"\n"
+    """The form in which a plain sum lists reports has no bearing on masks."""
+    numbers = (value for name, value in vars(part).items() if name not in ("named", "blocks"))
+    return b" ".join(b"%d" % number for number in numbers) + b"\n"
 
 
 def stage_of(message: bytes) -> int:

@@ -1,0 +1,1 @@
+"""Local frequency oracles: each user randomises one item, and the reports' support is counted."""
