@@ -37,17 +37,21 @@ def check_protocol(
     told = SimpleNamespace(epsilon=epsilon, delta=delta, **kind.settle(own, None))
     told.adjacency = "replace" if kind.local else "add-remove"
     for values, single_item in product((False, True), repeat=2):
-        domain = Domain.of(range(_ITEMS), (-1, 1) if values else None)
+        listed = Domain.of(range(_ITEMS), span := (-1, 1) if values else None)
+        domain = Domain.unlisted(span) if kind.discovers else listed
         setting = Setting(told, domain, _COHORTS, single_item=single_item)
         asks_all = values and kind.wants_pilot(setting) and kind.splits_budget(setting)
         setting = replace(setting, pilot_asks_all=asks_all)
-        users = _users(values, single_item)
+        users = replace(_users(values, single_item), names=listed.items if kind.discovers else None)
         _query(kind, setting, users, failing=0)
         sums = _query(kind, setting, users)
         for name, estimator in kind.estimators().items():
             estimator = estimator() if isinstance(estimator, type) else estimator
-            frequency = estimator(sums, domain).frequency
-            sound = np.shape(frequency) == (_ITEMS,) and np.isfinite(frequency).all()
+            estimate = estimator(sums, domain)
+            named = estimate.items is not None
+            _require(named == kind.discovers, kind, "an estimate names the items it discovers")
+            frequency, items = estimate.frequency, estimate.items if named else listed.items
+            sound = np.shape(frequency) == (len(items or ()),) and np.isfinite(frequency).all()
             _require(sound, kind, f"the estimator {name} gives a finite frequency for each item")
 
 

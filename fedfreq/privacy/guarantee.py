@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from fedfreq.errors import InputError
 from fedfreq.options import Options
+from fedfreq.privacy.amplification import Amplified, MaskedRound
 from fedfreq.protocols.base import Cost
 from fedfreq.summation import AGGREGATORS, MODES, Aggregator, Cohort
 
@@ -23,6 +24,7 @@ _TRUSTED_IN = {
     "masks. The server is not trusted.",
 }
 HIDDEN = {"add-remove": "adding or removing one user", "replace": "replacing one user"}
+_WORTH_SAYING = 0.99  # of the local epsilon
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Guarantee:
     """(epsilon, delta)-differential privacy under ``adjacency``, unless something ``voids`` it.
 
     ``trust`` is a key of TRUSTED. ``weakest`` is the cohort that withstands the fewest colluders.
-    ``aggregation`` is a key of AGGREGATORS.
+    ``aggregation`` is a key of AGGREGATORS. ``amplified`` is what masks add to local reports.
     """
 
     epsilon: float
@@ -40,6 +42,7 @@ class Guarantee:
     aggregation: str
     voids: tuple[str, ...] = ()
     weakest: Cohort | None = None
+    amplified: Amplified | None = None
 
     @classmethod
     def of(
@@ -48,6 +51,7 @@ class Guarantee:
         spent: Cost | None = None,
         cohorts: Sequence[Cohort] = (),
         public_domain: bool = True,
+        rounds: Sequence[MaskedRound] = (),
     ) -> Self:
         """What the options promise or, given what the ``cohorts`` have ``spent``, what held."""
         local, aggregator = options.local, options.aggregator
@@ -72,11 +76,13 @@ class Guarantee:
             options.aggregator_name,
             tuple(dict.fromkeys(reason for reason in voids if reason)),
             _weakest(cohorts),
+            _amplified(options, spent, rounds),
         )
 
     @classmethod
     def from_json(cls, info: Mapping[str, Any]) -> Self:
         """From the content of a run.json."""
+        amplified = [info.get(f"amplified_{field.name}") for field in fields(Amplified)]
         return cls(
             math.inf if info["epsilon"] is None else info["epsilon"],
             info["delta"] or 0.0,
@@ -85,6 +91,7 @@ class Guarantee:
             MODES.get(info["settings"].get("trust_mode"), info["settings"]["aggregation"]),
             tuple(info["not_private_because"]),
             _weakest([Cohort(**details["cohort"]) for details in info["round_details"]]),
+            None if None in amplified else Amplified(*amplified),  # type: ignore[arg-type]
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -94,6 +101,10 @@ class Guarantee:
             "not_private_because": list(self.voids),
             "epsilon": self.epsilon if noised else None,
             "delta": self.delta if noised else None,
+            **{
+                f"amplified_{field.name}": getattr(self.amplified, field.name, None)
+                for field in fields(Amplified)
+            },
             "adjacency": self.adjacency,
             "trust": self.trust,
             "trust_mode": None if self.trust == "local" else self.aggregator.mode,
@@ -105,24 +116,43 @@ class Guarantee:
         return AGGREGATORS[self.aggregation]
 
     def terms(self) -> dict[str, str]:
-        """The guarantee in words, under the headings Privacy, Trusted, Released and Noise."""
+        """The guarantee in words, under the headings Privacy, Trusted, Released, and any others."""
         privacy = f"epsilon {self.epsilon:.3g}, delta {self.delta:.3g} for {HIDDEN[self.adjacency]}"
         privacy += " (nominal)." if self.voids else "."
         trusted = who_is_trusted(self.trust, self.aggregator.mode)
-        noise, hidden = {}, self.aggregator.hides_vectors
+        more, hidden = {}, self.aggregator.hides_vectors
         if math.isinf(self.epsilon):
             privacy, trusted = "none, no noise was added.", "Everyone who sees the estimates."
         elif self.trust == "distributed" and self.weakest and hidden:
             trusted += f" Up to {self.weakest.colluders:,} of {self.weakest.size:,} may collude."
         elif self.trust == "distributed" and self.weakest:
-            noise = {"Noise": f"Each node added all of it. {_gain(self.weakest.size)}"}
+            more = {"Noise": f"Each node added all of it. {_gain(self.weakest.size)}"}
+        elif (masked := self.amplified) and self.weakest:
+            more = {
+                "Amplified": f"epsilon {masked.epsilon:.3g}, delta {masked.delta:.3g} for the sums"
+                f"{' (nominal)' * bool(self.voids)}, if the server follows the protocol, at most "
+                f"{self.weakest.colluders:,} of {self.weakest.size:,} nodes collude, and the other "
+                f"nodes hold at least {masked.users:,} users in each round. Ledgers charge the "
+                "local epsilon."
+            }
         seen = "only the sum of each round's vectors" if hidden else "each node's vector"
         released = f"The server saw {seen}, and which nodes took part."
-        return {"Privacy": privacy, "Trusted": trusted, "Released": released, **noise}
+        return {"Privacy": privacy, "Trusted": trusted, "Released": released, **more}
 
 
 def who_is_trusted(trust: str, mode: str | None) -> str:
     return (trust == "distributed" and _TRUSTED_IN.get(mode or "")) or TRUSTED[trust]
+
+
+def _amplified(options: Options, spent: Cost, rounds: Sequence[MaskedRound]) -> Amplified | None:
+    """Only for pure local reports, and only where the masks withstand the stated colluders."""
+    aggregator = options.aggregator
+    if not (rounds and options.local and aggregator.hides_vectors) or spent.delta:
+        return None
+    if any(aggregator.leak(each.cohort) for each in rounds):
+        return None
+    found = Amplified.of(rounds, options.delta, options.node_users)
+    return found if found.epsilon < _WORTH_SAYING * spent.epsilon else None
 
 
 def _gain(nodes: int) -> str:

@@ -8,6 +8,7 @@ from fedfreq.protocols.base import Estimator, Protocol
 
 BUILT_IN = {
     "sketch": "fedfreq.protocols.sketch.protocol:Sketch",
+    "discovery": "fedfreq.protocols.discovery.protocol:Discovery",
     "privkv": "fedfreq.protocols.local.privkv:PrivKV",
     "privkvm": "fedfreq.protocols.local.privkvm:PrivKVM",
     "pckv": "fedfreq.protocols.local.pckv:PCKV",
@@ -22,6 +23,7 @@ BUILT_IN = {
 }
 GENERAL = {"robust": "fedfreq.protocols.robust:robust"}
 """The estimators that serve every protocol."""
+_SHOWN = 200  # characters of a name, or of an error that repeats it
 
 
 def protocol_named(name: str) -> type[Protocol]:
@@ -41,8 +43,10 @@ def estimator_named(protocol: type[Protocol], name: str | None) -> Estimator:
 
 def _load(kind: str, name: str, known: list[str]) -> Any:
     if ":" not in name:
-        raise InputError(f"{name!r} is no {kind}: choose {', '.join(known)} or module:Name")
+        raise InputError(
+            f"{name[:_SHOWN]!r} is no {kind}: choose {', '.join(known)} or module:Name"
+        )
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot load {name}: {error}") from error
+        raise InputError(f"cannot load {name[:_SHOWN]}: {str(error)[:_SHOWN]}") from error

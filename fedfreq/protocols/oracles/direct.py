@@ -12,6 +12,8 @@ from fedfreq.protocols.binomial import implausible
 from fedfreq.protocols.oracles.base import Oracle, Reports
 from fedfreq.protocols.oracles.subsets import subsets, sweep_is_faster, swept
 
+_SWEEP_WORK = 200  # a step of the sweep takes about as long as making so many plain cells
+
 
 @dataclass(frozen=True)
 class GRR(Oracle):
@@ -127,6 +129,10 @@ class Subset(Oracle):
         told = np.bincount(items[rng.random(len(items)) >= uniform], minlength=self.size)
         honest = int(told.sum())
         return told + swept(told, {self.named: len(items) - honest}, {self.named - 1: honest}, rng)
+
+    @property
+    def work(self) -> int:
+        return self.length * (_SWEEP_WORK if self.named > 1 else 1)
 
     @property
     def _left_out(self) -> float:

@@ -21,6 +21,7 @@ from fedfreq.protocols.oracles.support import Support
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.tails import detected
 
+_MOST = 0.5
 Counter = Callable[[Support, int, float], Floats]
 """(items,) counts, from the support of all inputs, the number of items, and all counts' sum."""
 
@@ -88,13 +89,15 @@ def _estimate(
     found = detected(support.unheld()[:items])
     estimate = reports.estimate(frequency, frequency, interval, detected=found)
     ignored = ["A frequency oracle gives no means: --protocol pckv does."] * domain.has_values
-    warnings = (*estimate.warnings, *_outside(support, items, protocol.bound * everyone), *ignored)
-    return replace(estimate, warnings=warnings)
+    outside, warnings = _outside(support, items, protocol.bound * everyone), estimate.warnings
+    if outside > NOTABLE:  # where most rows are outside, it is not the noise that hides the items
+        warnings = (f"About {outside:.0%} {WARNINGS['outside']}", *warnings * (outside < _MOST))
+    return replace(estimate, warnings=(*warnings, *ignored))
 
 
-def _outside(support: Support, items: int, total: float) -> list[str]:
-    """Only the rows that fit within the bound are seen, so the share may be higher."""
+def _outside(support: Support, items: int, total: float) -> float:
+    """The share of rows that are clearly outside the domain, of those within the bound."""
     outside, unused = support.measured[items + OUTSIDE], support.measured[items + OUTSIDE + 1 :]
     share = min(outside / max(total - unused.clip(0).sum(), 1), 1)
     clear = outside > CLEAR * math.sqrt(support.variance(0))
-    return [f"About {share:.0%} {WARNINGS['outside']}"] if clear and share > NOTABLE else []
+    return float(share * clear)

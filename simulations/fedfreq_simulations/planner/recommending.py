@@ -10,18 +10,29 @@ from typing import Any
 import numpy as np
 
 from fedfreq.data import builtin
-from fedfreq.domain import MAX_ITEMS, Domain
+from fedfreq.domain import DISCOVER, MAX_ITEMS, Domain
 from fedfreq.errors import InputError
 from fedfreq.option import Option, flag
-from fedfreq.options import COMMON, MAX_NODES, Options, built_in_options, distributed, normalised
+from fedfreq.options import (
+    COMMON,
+    MAX_NODES,
+    Options,
+    built_in_options,
+    discovering,
+    distributed,
+    normalised,
+)
 from fedfreq.privacy.guarantee import who_is_trusted
 from fedfreq.protocols.bounding import MAX_BOUND
-from fedfreq.protocols.registry import BUILT_IN
+from fedfreq.protocols.registry import BUILT_IN, protocol_named
+from fedfreq.simulation.datasets import is_built_in
 from fedfreq_simulations.planner import workloads
 from fedfreq_simulations.planner.choices import Choice, Problem
 from fedfreq_simulations.planner.options import READING, SETTINGS
 
 _HEADER = ("", "protocol", "trust", "rounds", "shape", "bound")
+_STRINGS = 100_000  # distinct ones that users are taken to draw from, where no list counts them
+_ALIKE = 1.03  # errors within this ratio are closer than a forecast can tell
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Plan:
     top_frequency: float
     data: str
     notes: tuple[str, ...]
+    needs_list: bool = False
 
     @property
     def best(self) -> Choice:
@@ -42,7 +54,9 @@ class Plan:
 
     def command(self, choice: Choice | None = None) -> str:
         words = ["fedfreq", "run", self.data, "--out", "DIR"]
-        for name, value in (choice or self.best).options.items():
+        options = (choice or self.best).options
+        words += ["--domain", "LIST"] * (self.needs_list and "domain" not in options)
+        for name, value in options.items():
             values = [*map(str, value if isinstance(value, tuple) else [value])]
             outside = ["--set", f"{flag(name)[2:]}={' '.join(values)}"]
             words += [flag(name), *values] if name in built_in_options() else outside
@@ -86,22 +100,27 @@ def plan(
     items_per_user: float | None = None,
     values: bool = False,
     max_upload: int | None = None,
+    local: bool = False,
     **options: Any,
 ) -> Plan:
     """Plan for users like those in ``sample`` (what `run` takes), or else for Zipf's law.
 
     ``options`` are those of a run. `cohort_size` and ``max_upload`` (bytes a node) are limits.
-    Without `protocol`, fedfreq's own are compared. Without `nodes` or `node_users`, each user is
+    Without `protocol`, fedfreq's own are compared, or its ``local`` ones. Without a list or a
+    ``domain_size``, the items are to be discovered. Without `nodes` or `node_users`, each user is
     a node.
     """
     settings = {name: value for name, value in normalised(options).items() if value is not None}
     allowed = {*SETTINGS, *(("value_range",) if sample is None else READING)}
+    allowed |= {"domain"} if settings.get("domain") == DISCOVER else set()
     for name in sorted(settings.keys() & COMMON.keys() - allowed):
         reason = "needs a sample" if name in READING else "is not an input of a plan"
         raise InputError(f"{flag(name)} {reason}")
-    names = [settings["protocol"]] if "protocol" in settings else list(BUILT_IN)
-    candidates = [*map(Options.of, distributed([settings | {"protocol": n} for n in names]))]
+    if not (domain_size or local or is_built_in(sample)):
+        settings = discovering(settings)
+    candidates = _candidates(settings, local)
     given = candidates[0]
+    discovers = given.protocol_class.discovers
     max_upload = Option(int, low=1, high=10**12).checked("max_upload", max_upload)
     domain_size = Option(int, low=1, high=MAX_ITEMS).checked("domain_size", domain_size)
     zipf = Option(float, low=0, high=10).checked("zipf", zipf)
@@ -109,6 +128,7 @@ def plan(
     items_per_user = Option(float, low=1, high=most).checked("items_per_user", items_per_user)
 
     if sample is None:
+        domain_size = domain_size or _STRINGS * discovers
         if not (given.users and domain_size):
             raise InputError("give --users and --domain-size, or a sample of the data")
         users, size, single_item = given.users, int(domain_size), (items_per_user or 1) == 1
@@ -128,6 +148,12 @@ def plan(
 
     # Sizing asks a domain only for its length, and whether it has values.
     domain = Domain(("",) * size, np.broadcast_to([-1.0, 1.0], (size, 2)) if values else None)
+    if discovers:
+        domain = Domain.unlisted((-1, 1) if values else None)
+    if values and len(candidates) > 1:
+        candidates = [
+            each for each in candidates if getattr(each.protocol_class, "gives_means", True)
+        ]
     problem = Problem(workload, domain, single_item, max_upload or math.inf)
     fleet: dict[str, Any] = _fleet(given, users) | {"users": given.users if drawn else None}
     choices = _ranked([*_choices(problem, [each.changed(**fleet) for each in candidates])])
@@ -140,12 +166,29 @@ def plan(
         "The error is about as large as the top frequency, so little will be learned: "
         "get more users, or raise --epsilon.": choices[0].max_error > top / 2,
         f"This may miss --target-error {target}.": choices[0].sure_error > (target or 1),
+        "Discovery needs no list of items. With a public one, in --domain or --domain-size, the "
+        "error is smaller and other protocols can serve.": discovers,
         "No secure sum fits: it needs 3 nodes a round, and room for its keys.": (
             not given.local and all(each.trust == "local" for each in choices)
         ),
     }
+    needs_list = not (is_built_in(sample) or given.pooled or discovers) and (
+        sample is None or bool(domain_size)
+    )
     said = tuple(note for note, applies in notes.items() if applies)
-    return Plan(tuple(choices), users, fleet["nodes"], size, top, data, said)
+    return Plan(tuple(choices), users, fleet["nodes"], size, top, data, said, needs_list)
+
+
+def _candidates(settings: dict[str, Any], local: bool) -> list[Options]:
+    """The given protocol, or else those of fedfreq's own that suit the domain."""
+    discovers = settings.get("domain") == DISCOVER
+    kinds = {name: protocol_named(name) for name in BUILT_IN}
+    names = [n for n, kind in kinds.items() if kind.discovers == discovers and kind.local >= local]
+    names = [settings["protocol"]] if "protocol" in settings else names
+    found = [*map(Options.of, distributed([settings | {"protocol": name} for name in names]))]
+    if not found or local > found[0].local:
+        raise InputError("--local is for local protocols, which need a list of items")
+    return found
 
 
 def _choices(problem: Problem, candidates: list[Options]) -> Iterator[Choice | None]:
@@ -165,12 +208,18 @@ def _choices(problem: Problem, candidates: list[Options]) -> Iterator[Choice | N
 
 
 def _ranked(choices: list[Choice | None]) -> list[Choice]:
-    """Central noise is never recommended while a choice that needs less trust exists."""
+    """Central noise is never recommended while a choice that needs less trust exists.
+
+    Of local protocols with about the least error, the one that sends the fewest bytes is.
+    """
     found = sorted(filter(None, choices), key=lambda each: each.max_error)
     if any(each.options.get("epsilon") == "inf" for each in found):
         # A plain report would show the users' pairs in the clear.
         found = [each for each in found if "aggregation" not in each.options] or found
     best = min(found, key=lambda each: "noise" in each.options, default=None)
+    if best and best.trust == "local":
+        near = (c for c in found if c.trust == "local" and c.max_error <= _ALIKE * best.max_error)
+        best = min(near, key=lambda each: each.upload_bytes)
     return sorted(found, key=lambda each: each is not best)
 
 

@@ -9,7 +9,7 @@ from fedfreq.arrays import Floats, Ints
 from fedfreq.data import builtin
 from fedfreq.data.cleaning import to_users
 from fedfreq.data.tables import Table
-from fedfreq.domain import Domain
+from fedfreq.domain import DISCOVER, Domain
 from fedfreq.errors import InputError
 from fedfreq.options import Options
 from fedfreq.protocols.workload import LEVELS, Workload
@@ -33,6 +33,8 @@ def sample(data: Any, options: Options) -> Dataset:
     """All of the data, whatever number of users the plan is for."""
     names = isinstance(data, str) and data == "names"
     whole = replace(options, users=int(builtin.first_names()[1].sum()) if names else None)
+    if options.domain == DISCOVER:  # the workload is that of the sample's own strings
+        whole = replace(whole, protocol=Options().protocol, domain=None, estimator=None, own={})
     return load_dataset(data, whole, generator(0))
 
 
