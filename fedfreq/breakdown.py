@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
 
 MAX_GROUPS = 1000
 SITE = "site"  # in a table without such a column, it stands for the node's own name
@@ -29,7 +29,9 @@ class Breakdown:
         if len(self) > MAX_GROUPS:
             raise InputError(f"a breakdown has at most {MAX_GROUPS:,} groups, not {len(self):,}")
         if len(set(self.listed)) < len(self.listed):
-            raise InputError(f"--groups lists {Counter(self.listed).most_common(1)[0][0]!r} twice")
+            raise InputError(
+                f"--groups lists {quoted(Counter(self.listed).most_common(1)[0][0])} twice"
+            )
 
     @property
     def names(self) -> tuple[str, ...]:

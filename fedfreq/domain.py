@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from fedfreq.arrays import Floats, Ints, Words
 from fedfreq.breakdown import Breakdown
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
+from fedfreq.spelling import item_text
 
 MAX_ITEMS = 5_000_000
 DISCOVER, FROM_DATA = "discover", "data"  # what --domain takes in place of a list
@@ -39,18 +40,27 @@ class Domain:
     @classmethod
     def of(cls, items: Iterable[object], value_range: ArrayLike | None = None) -> Self:
         """Check and build a domain. ``value_range`` is one (low, high), or one for each item."""
-        names = tuple(map(str, items))
+        # Iterating over a data frame's column would change its cells' type.
+        names: tuple[Any, ...] = tuple(np.asarray(items) if hasattr(items, "__array__") else items)
+        if set(map(type, names)) != {str}:
+            names = tuple(map(item_text, names))
         if not 0 < len(names) <= MAX_ITEMS:
             raise InputError(f"a domain holds 1 to {MAX_ITEMS:,} items, not {len(names):,}")
-        if len(set(names)) < len(names):
-            raise InputError(f"the domain lists {Counter(names).most_common(1)[0][0]!r} twice")
+        if len(distinct := set(names)) < len(names):
+            raise InputError(
+                f"the domain lists {quoted(Counter(names).most_common(1)[0][0])} twice"
+            )
+        if "" in distinct:
+            raise InputError("the domain has a blank or missing entry")
         if value_range is None:
             return cls(names)
         ranges = np.broadcast_to(np.asarray(value_range, float), (len(names), 2))
         with np.errstate(over="ignore", invalid="ignore"):
             span = ranges[:, 1] - ranges[:, 0]
         if len(bad := np.flatnonzero(~(np.isfinite(span) & (span > 0)))):
-            raise InputError(f"the range of {names[bad[0]]!r} needs a finite low below its high")
+            raise InputError(
+                f"the range of {quoted(names[bad[0]])} needs a finite low below its high"
+            )
         return cls(names, ranges)
 
     @classmethod

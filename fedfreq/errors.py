@@ -1,5 +1,15 @@
 """The errors that users see. Each message is one line that names the cause and the mend."""
 
+import reprlib
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 160  # a path fits
+
+
+def quoted(argument: object) -> str:
+    """For a message: the argument as Python shows it, with the middle of a long one left out."""
+    return _BRIEF.repr(argument)
+
 
 class FedfreqError(Exception):
     """Base of every error that fedfreq raises on purpose."""

@@ -5,12 +5,11 @@ import io
 import math
 import numbers
 import os
-import reprlib
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,10 @@ class Option:
         if self.kind is list:
             if isinstance(value, os.PathLike | str) or not isinstance(value, Iterable):
                 return str(value)
+            from fedfreq.spelling import item_text
+
             line = io.StringIO()
-            csv.writer(line, lineterminator="").writerow([*value, ""])
+            csv.writer(line, lineterminator="").writerow([*map(item_text, value), ""])
             return line.getvalue()
         if self.kind is str:
             wanted = " or ".join(self.choices) or "text"
@@ -62,20 +63,23 @@ class Option:
             if fits := self.low <= number <= self.high and (self.kind is float or number % 1 == 0):
                 value = number
         if not fits:
-            raise InputError(f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}")
+            raise InputError(f"{flag(name)} must be {wanted}, not {quoted(value)}")
         return self.kind(value)
 
 
 def entries(text: str) -> tuple[str, ...]:
     """The entries of a list option. One that holds a comma is in double quotes."""
-    cells = next(csv.reader([text], skipinitialspace=True), ())
+    try:
+        cells = next(csv.reader([text], skipinitialspace=True), ())
+    except csv.Error:
+        raise InputError(f"{quoted(text)} is no list of entries between commas") from None
     return tuple(filter(None, map(str.strip, cells)))
 
 
 def number_entries(name: str, text: str) -> tuple[float, ...]:
     found = tuple(float(_number(entry)) for entry in entries(text))
     if not found or any(map(math.isnan, found)):
-        raise InputError(f"{flag(name)} takes numbers between commas, not {reprlib.repr(text)}")
+        raise InputError(f"{flag(name)} takes numbers between commas, not {quoted(text)}")
     return found
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from fedfreq.breakdown import Breakdown
 from fedfreq.domain import DISCOVER, FREQUENCY
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
 from fedfreq.option import Option, flag, number_entries
 from fedfreq.protocols.base import Protocol
 from fedfreq.protocols.registry import BUILT_IN, protocol_named
@@ -43,6 +43,7 @@ class Options:
     value: str | None = _option(str, None, "Data", "Value column; 'none' ignores values.")
     count: str | None = _option(str, None, "Data", "Column of how many users a row stands for.")
     delimiter: str | None = _option(str, None, "Data", "What separates the columns.")
+    encoding: str | None = _option(str, None, "Data", "Of a text file, such as cp1251.")
     value_range: tuple[float, float] | None = _option(
         tuple, None, "Data", "Public lowest and highest value; others are clipped."
     )
@@ -275,7 +276,7 @@ def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
         pairs = shlex.split(pairs) if isinstance(pairs, str) else pairs
         assigned = dict(pair.split("=", 1) for pair in pairs)
     except (AttributeError, TypeError, ValueError):
-        raise InputError(f"--set takes NAME=VALUE, not {settings['set']!r}") from None
+        raise InputError(f"--set takes NAME=VALUE, not {quoted(settings['set'])}") from None
     named = [(name.replace("-", "_"), value) for name, value in (given | assigned).items()]
     unset = dict.fromkeys(name for name, _ in named)
     return unset | {name: value for name, value in named if value is not None and value != ""}
@@ -336,5 +337,5 @@ def inapplicable(settings: Mapping[str, Any]) -> dict[str, str]:
         else:
             close = difflib.get_close_matches(key, [*built_in_options(), *protocol.options], 1)
             hint = f"; did you mean {close[0].replace('_', '-')!r}?" if close else ""
-            errors[key] = f"there is no option {key.replace('_', '-')!r}{hint}"
+            errors[key] = f"there is no option {quoted(key.replace('_', '-'))}{hint}"
     return errors

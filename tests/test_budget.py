@@ -49,6 +49,10 @@ def test_divergences_are_those_of_the_mass_function_or_just_above(dispersion, co
         assert exact <= ours <= exact * 1.001
 
 
+def with_delta(delta):
+    return Policy(total_delta=delta, max_delta=delta / 10).limits
+
+
 def test_wide_noise_pure_rounds_and_the_conversion():
     for a, ours in zip(renyi.ORDERS, renyi.of_moves((Moves(1e8, 1000),)), strict=True):
         assert 1 <= ours / (a * 1000 / 2e8) < 1.001
@@ -127,13 +131,17 @@ def test_one_round_under_replacement_reprices_the_others():
 def test_a_pilot_and_its_rest_cost_the_dearer_in_every_total():
     whole = admitted([sketch(16)] * 30)
     parts = [replace(e, part=part) for e in whole for part in ("pilot", "rest")]
-    assert composed(parts, 1e-4) == composed(whole, 1e-4) < composed(whole * 2, 1e-4)
+    assert (
+        composed(parts, with_delta(1e-4))
+        == composed(whole, with_delta(1e-4))
+        < composed(whole * 2, with_delta(1e-4))
+    )
 
 
 def test_breaches_of_the_secure_sum_are_paid_for():
     rounds = [replace(sketch(16), query=str(n), divergences=(0.0,) * 3) for n in range(20)]
-    assert composed(rounds[:5], 1e-8) < 8
-    assert composed(rounds, 1e-8) == math.inf
+    assert composed(rounds[:5], with_delta(1e-8)) < 8
+    assert composed(rounds, with_delta(1e-8)) == math.inf
 
 
 def test_a_promise_of_unknown_noise_may_use_the_whole_delta():

@@ -44,7 +44,7 @@ def test_a_ledger_keeps_its_divergences_and_limits(stored):
     entries = ledger.entries()
     assert [len(entry.divergences) for entry in entries] == [3] * 3 + [0] * 4  # sketch, then local
     assert ledger.limits().total.epsilon == 20
-    assert composed(entries, ledger.limits().total.delta) == pytest.approx(5.7205, abs=1e-3)
+    assert composed(entries, ledger.limits()) == pytest.approx(5.7205, abs=1e-3)
 
 
 def test_a_sweep_opens(stored):

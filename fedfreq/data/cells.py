@@ -1,22 +1,31 @@
 """A table's cells before they are given a meaning, and their reading as text or as numbers.
 
 A cell is read by rules that look at no other cell, so one user's rows cannot change how another's
-are read. The rest of a column can only cause a cell to be reported as a fault.
+are read. The rest of a column can only cause a cell to be reported as a fault. Libraries read
+numbers under one locale for a whole file, so the marks are worked out here, cell by cell.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedfreq.arrays import Bools, Floats, Ints
-from fedfreq.data.arrow import Column, blank, encoded, like, select, to_floats
+from fedfreq.data.arrow import Column, blank, encoded, like, select, to_floats, whole
 from fedfreq.data.columns import SHOWN_CHARS
+from fedfreq.spelling import item_text
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _NO_NUMBER = r"(?i)^(|na|#?n/a|null|none|\\n|[-.?]|[+-]?(nan|inf|infinity))$"
+_NO_ID = r"^(?:([+-]?\d+)\.0+|#?N/A|n/a|NA|<NA>|NULL|null|NaN|nan|None|\\N)$"
+_RESPELLED = rf"{_NO_ID}|[^\x00-\x7f]"
+_DURATION = r"^(?:(?P<d>-?\d+) days?,? \+?)?(?P<h>\d+):(?P<m>[0-5]\d):(?P<s>[0-5]\d(?:\.\d+)?)$"
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _SPACERS = r" '\x{a0}\x{202f}\x{2019}"
 
 
@@ -38,19 +47,28 @@ class Cells:
     def text(self, part: str) -> Column:
         """The column as text, with "" for a missing cell."""
         cells = self.columns[part]
-        if pa.types.is_floating(cells.type):
-            # One gap turns a frame's whole numbers into floats; 7.0 must still be the id 7.
-            cells = cells.cast(pa.float64())
-            whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
-            digits = cells.cast(pa.int64(), safe=False).cast(pa.string())
-            rest = pc.if_else(pc.is_nan(cells), None, cells).cast(pa.string())
-            cells = pc.if_else(whole, digits, rest)
+        if not (pa.types.is_integer(cells.type) or "string" in str(cells.type)):
+            cells = _spelled(cells)
         cells = cells.cast(pa.large_string())
         return cells.fill_null("") if cells.null_count else cells
 
+    def users(self) -> Column:
+        """The ids as text, each in one spelling, with "" for the usual marks of a missing one."""
+        text = self.text("user")
+        if pa.types.is_integer(self.columns["user"].type) or not like(text, _RESPELLED).any():
+            return text
+        return pc.utf8_normalize(pc.replace_substring_regex(text, _NO_ID, r"\1"), "NFC")
+
     def numbers(self, part: str) -> Floats:
-        """(rows,) the column as numbers, with NaN for a cell that is missing or at fault."""
+        """(rows,) the column as numbers, with NaN for a cell that is missing or at fault.
+
+        A duration is in seconds.
+        """
         kind = self.columns[part].type
+        if pa.types.is_duration(kind):
+            return to_floats(self.columns[part].cast(pa.int64())) / _PER_SECOND[kind.unit]
+        if pa.types.is_float32(kind):  # 0.1 must not fall below an edge or a range's end at 0.1
+            return to_floats(self.columns[part].cast(pa.string()))
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
             return to_floats(self.columns[part])
         text = self.text(part)
@@ -78,6 +96,31 @@ class Cells:
             self.faults.append(f"row {self.row[rows[0]]:,}{more}: the {name}{shown} {complaint}")
 
 
+def _spelled(cells: Column) -> Column:
+    """Each distinct cell goes through `item_text`, but for whole numbers, which are many as ids."""
+    if pa.types.is_null(cells.type):
+        return cells
+    if not pa.types.is_floating(cells.type):
+        return _each_distinct(cells, _cell)
+    width, cells = np.dtype(f"f{cells.type.byte_width}").type, cells.cast(pa.float64())
+    round_ = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
+    rest = _each_distinct(pc.if_else(round_, None, cells), lambda cell: width(cell.as_py()))
+    return pc.if_else(round_, cells.cast(pa.int64(), safe=False).cast(rest.type), rest)
+
+
+def _each_distinct(cells: Column, read: Callable[[Any], object]) -> Column:
+    codes = whole(cells).dictionary_encode()
+    texts = [item_text(read(cell)) for cell in codes.dictionary]
+    return pa.array(texts, pa.large_string()).take(codes.indices)
+
+
+def _cell(cell: Any) -> object:
+    try:
+        return cell.as_py()
+    except (OverflowError, ValueError):  # one date past Python's years must not stop a node
+        return cell.value
+
+
 def _parse(text: Column, delimiter: str | None, part: str) -> tuple[Floats, Bools, Bools]:
     """The numbers, which cells are unreadable, and which could be read in two ways."""
     text = pc.utf8_trim_whitespace(text)
@@ -100,7 +143,14 @@ def _parse(text: Column, delimiter: str | None, part: str) -> tuple[Floats, Bool
     else:
         numbers = np.where(with_comma, np.nan, numbers)
         ambiguous = two_readings if commas else with_comma
-    return numbers, ~(by_point | by_comma | like(text, _NO_NUMBER)), ambiguous
+    if (timed := like(text, _DURATION)).any():
+        fields = pc.extract_regex(select(text, timed), _DURATION)
+        each = {
+            unit: _floats(field := pc.struct_field(fields, unit), ~blank(field))
+            for unit in _SECONDS
+        }
+        numbers[timed] = np.nansum([each[unit] * _SECONDS[unit] for unit in each], axis=0)
+    return numbers, ~(by_point | by_comma | timed | like(text, _NO_NUMBER)), ambiguous
 
 
 def _marked(text: Column, decimal: str, thousands: str) -> Floats:

@@ -4,15 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedfreq.data.cleaning import to_users
-from fedfreq.data.columns import SHOWN_CHARS, Columns
-from fedfreq.data.files import FilePath
-from fedfreq.data.matching import distinct, positions
+from fedfreq.data.cleaning import commonest_outside, to_users
+from fedfreq.data.columns import Columns
+from fedfreq.data.files import NOT_TEXT, FilePath
+from fedfreq.data.matching import Matcher, distinct
 from fedfreq.data.tables import Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
-
-_EXAMPLES = 5  # Items outside the domain to show: enough to spot a spelling that differs.
 
 
 def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> str:
@@ -22,9 +20,12 @@ def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> 
     except InputError as error:
         table, refusal = read_table(path, columns), error
     lines = [f"Read as: {table.account}"]
+    undecoded = next((fault for fault in table.faults if NOT_TEXT in fault), None)
     if refusal:
         lines.append(f"A node would refuse it: {refusal}")
-    lines += [f"A simulation would stop: {fault}" for fault in table.faults]
+    elif undecoded:
+        lines.append(f"A node would garble some cells: {undecoded}")
+    lines += [f"A simulation would stop: {fault}" for fault in table.faults if fault != undecoded]
     if not len(table):
         return "\n".join([*lines, "Users: 0"])
 
@@ -50,15 +51,13 @@ def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> 
 
 
 def _coverage(table: Table, domain: Domain) -> list[str]:
-    inside = positions(table.names, domain) >= 0
+    inside = Matcher(domain.items).match(table.names)[0] >= 0
     rows = np.bincount(table.item, minlength=len(table.names))
     lines = [
         f"In the domain: {rows[inside].sum():,} of {len(table):,} rows "
         f"({rows[inside].sum() / len(table):.1%}), {inside.sum():,} of {len(inside):,} items"
     ]
-    outside = np.flatnonzero(~inside)
-    if len(outside):
-        commonest = outside[np.argsort(-rows[outside], kind="stable")[:_EXAMPLES]]
-        shown = ", ".join(f"{table.names[at][:SHOWN_CHARS]!r} ({rows[at]:,})" for at in commonest)
+    if examples := commonest_outside(table, domain):
+        shown = ", ".join(f"{name!r} ({count:,})" for name, count in examples.items())
         lines.append(f"Most rows outside it: {shown}")
     return lines

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedfreq.arrays import Bools, Ints
-from fedfreq.data.matching import distinct, positions
+from fedfreq.data.columns import SHOWN_CHARS
+from fedfreq.data.matching import Matcher, distinct
 from fedfreq.data.tables import Table
 from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import InputError
 from fedfreq.users import Users
 
+_EXAMPLES = 5
 _ROUNDING = 1e-12  # Of the range: a mean of values at its limit can round past it.
 
 
@@ -21,6 +23,7 @@ class Cleaning:
     rows:       all rows of data; each is kept, or is unreadable, outside, repeated or in no group
     unreadable: rows that a lenient reading dropped
     outside:    rows whose item is not in the domain
+    folded:     rows whose item is in it only when case, accents and the like are ignored
     missing:    rows in the domain whose value is missing, unreadable or infinite
     repeated:   rows merged into an earlier one of the same user and item
     clipped:    kept pairs whose value was outside its range
@@ -32,12 +35,14 @@ class Cleaning:
     missing: int = 0
     repeated: int = 0
     clipped: int = 0
+    folded: int = 0
 
     def notes(self) -> list[str]:
         """One line for each kind of change that was made."""
         counts = {
             "rows dropped as unreadable": self.unreadable,
             "rows dropped as outside the domain": self.outside,
+            "rows matched although spelled otherwise": self.folded,
             "rows counted without a value": self.missing,
             "rows merged as repeats of a user and item": self.repeated,
             "values clipped to their range": self.clipped,
@@ -46,7 +51,7 @@ class Cleaning:
 
 
 def to_users(
-    table: Table, domain: Domain, index: dict[str, int] | None = None
+    table: Table, domain: Domain, matcher: Matcher | None = None
 ) -> tuple[Users, Cleaning]:
     """Every user of the table remains, even with no pairs. What a row holds is never an error.
 
@@ -58,10 +63,13 @@ def to_users(
         )
     users = len(table.key)
     names, place = None, np.zeros(len(table.names), np.int64)
+    loose = np.zeros(len(place), bool)
     if not domain.listed:
         place, names = distinct(table.names)
+    elif matcher is None and table.names == domain.items:
+        place = np.arange(len(domain))
     elif not domain.pooled:
-        place = positions(table.names, domain, index)
+        place, loose = (matcher or Matcher(domain.items)).match(table.names)
     item = place[table.item]
     group = table.group if domain.breakdown else None
     asked = True if group is None else group[table.user] >= 0
@@ -107,12 +115,21 @@ def to_users(
         rows=len(table) + table.dropped,
         unreadable=table.dropped,
         outside=len(strays),
+        folded=int(np.count_nonzero(loose[table.item] & inside)) if loose.any() else 0,
         missing=valueless,
         repeated=kept - len(item),
         clipped=0 if clipped is None else int(clipped.sum()),
     )
     held = start, item, outside, values, clipped, table.count, missing
     return Users(table.key, *held, names, group), cleaning
+
+
+def commonest_outside(table: Table, domain: Domain) -> dict[str, int]:
+    """A few items that are not in the domain, with their rows: enough to spot another spelling."""
+    outside = np.flatnonzero(Matcher(domain.items).match(table.names)[0] < 0)
+    rows = np.bincount(table.item, minlength=len(table.names))
+    commonest = outside[np.argsort(-rows[outside], kind="stable")[:_EXAMPLES]]
+    return {table.names[at][:SHOWN_CHARS]: int(rows[at]) for at in commonest}
 
 
 def _firsts(ordered: Ints) -> Bools:

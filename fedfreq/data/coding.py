@@ -29,7 +29,8 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
     keep = present.copy()
     if "item" not in cells.columns:
         cells.columns["item"] = pa.nulls(len(present), pa.large_string()).fill_null(ALL)
-    ids = {part: cells.text(part) for part in cells.columns if part not in ("value", "count", "by")}
+    named = (part for part in cells.columns if part not in ("value", "count", "by"))
+    ids = {part: cells.users() if part == "user" else cells.text(part) for part in named}
     for part, text in ids.items():
         missing = blank(text)
         if not (by and part == "item"):  # a group's size counts its users who hold nothing

@@ -1,11 +1,11 @@
 """Which column of a table plays which part."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
 from fedfreq.breakdown import Breakdown
-from fedfreq.errors import InputError, NoGroupColumnError
+from fedfreq.errors import InputError, NoGroupColumnError, quoted
 from fedfreq.option import flag
 from fedfreq.options import Options
 
@@ -18,6 +18,9 @@ _DEFAULT_NAMES = {
     "node_column": (),
     "round_column": (),
 }
+
+Locate = Callable[[Sequence[str]], dict[str, int]]
+"""From a header to the position of each part that it has."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Columns:
     value: str | None = None
     count: str | None = None
     delimiter: str | None = None
+    encoding: str | None = None
     node_column: str | None = None
     round_column: str | None = None
     by: Breakdown | None = None
@@ -69,6 +73,13 @@ class Columns:
         unset = [part for part in _DEFAULT_NAMES if getattr(self, part) is None]
         return {*self.given.values(), *(name for part in unset for name in _DEFAULT_NAMES[part])}
 
+    @property
+    def assumed(self) -> list[str]:
+        """The header of a node's table that has no rows, and so no columns."""
+        unset = [part for part in ("user", "item", "value") if getattr(self, part) is None]
+        by = [fold(self.by.column)] if self.by else []
+        return list(dict.fromkeys((*self.given.values(), *unset, *by)))
+
     def locate(self, header: Sequence[str]) -> dict[str, int]:
         """Map each part that the table has to its column's position."""
         found = {part: self._position(part, text, header) for part, text in self.given.items()}
@@ -103,9 +114,8 @@ class Columns:
             raise InputError("give all columns by name, or all by number if there is no header")
         if text.isdecimal() and 1 <= int(text) <= len(header):
             return int(text) - 1
-        raise InputError(
-            f"there is no column {getattr(self, part)!r} for {flag(part)} among {_listed(header)}"
-        )
+        given = quoted(getattr(self, part))
+        raise InputError(f"there is no column {given} for {flag(part)} among {_listed(header)}")
 
     def _check(self, found: dict[str, int], header: Sequence[str]) -> None:
         if not (found if self.pooled else "item" in found):

@@ -1,8 +1,11 @@
-"""The cells of delimited text. Each row is read, is blank, or is counted as dropped."""
+"""The cells of delimited text. Each row is read, is blank, or is counted as dropped.
+
+Arrow parses the text. What is written here keeps rows apart, which no parser promises: on a node,
+one user's stray quote or extra cell must neither stop the reading nor change another user's row.
+"""
 
 import io
 import re
-from collections.abc import Callable, Sequence
 from itertools import islice
 from statistics import mode
 from typing import Any
@@ -15,8 +18,8 @@ from pyarrow import csv
 from fedfreq.arrays import Bools, Ints
 from fedfreq.data.arrow import Column, blank, like, select, to_bools
 from fedfreq.data.cells import Cells
-from fedfreq.data.columns import Columns
-from fedfreq.data.files import plain_text
+from fedfreq.data.columns import Columns, Locate
+from fedfreq.data.files import in_lines, is_utf8, likely_encoding, plain_text
 from fedfreq.data.layout import TextLayout, find_layout, one_byte, requoted, split
 from fedfreq.errors import InputError
 
@@ -24,17 +27,19 @@ _HEAD_LINES = 100  # Searched for the header, which may follow a title and notes
 _MAX_PADDING = 100  # Columns past the header's on the fast path, where each costs memory.
 _MAX_ROW_BYTES = 1 << 30  # A row must fit in one of Arrow's blocks, whose size has 32 bits.
 
-Locate = Callable[[Sequence[str]], dict[str, int]]
-
 
 def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bool) -> Cells:
     """The cells of the columns that ``locate`` picks from the header, without outer spaces."""
     faults: list[str] = []
+    guess = not (columns.encoding or lenient or is_utf8(data))
+    data = plain_text(
+        data, faults, encoding := likely_encoding(data) if guess else columns.encoding
+    )
     if lenient and b"\r" in data:  # Only a header may say that a lone CR ends a row.
         data = data.replace(b"\r\n", b"\n")
         if columns.numbers or b"\r" not in data[: data.find(b"\n")]:
             data = data.replace(b"\r", b" ")
-    data = plain_text(data, faults)
+    data = in_lines(data)
     if faults and not lenient:
         raise InputError(faults[0])
     lines = [line.decode() for line in islice(io.BytesIO(data), _HEAD_LINES)]
@@ -57,7 +62,7 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
     if mark != delimiter:
         chosen = {part: pc.replace_substring(chosen[part], mark, delimiter) for part in chosen}
 
-    account = f"text separated by {delimiter!r}, "
+    account = f"{encoding + ' ' if encoding else ''}text separated by {delimiter!r}, "
     account += f"header on line {layout.skip + 1}" if layout.headed else "no header"
     header = {part: layout.names[at] for part, at in found.items()}
     faults += [rows.fault()] if rows.wrong else []

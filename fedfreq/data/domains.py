@@ -1,21 +1,35 @@
 """Read what is public about a query: the list of possible items, and the groups."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from fedfreq.breakdown import Breakdown
 from fedfreq.data import builtin
 from fedfreq.data.columns import Columns, fold
-from fedfreq.data.files import FilePath, plain_text, read_bytes
+from fedfreq.data.files import (
+    JSON_LINES,
+    WORKBOOKS,
+    FilePath,
+    in_lines,
+    is_utf8,
+    likely_encoding,
+    plain_text,
+    read_file,
+)
+from fedfreq.data.tables import read_cells, reading
 from fedfreq.domain import DISCOVER, FREQUENCY, FROM_DATA, Domain
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
 from fedfreq.option import entries, number_entries
 from fedfreq.options import Options
 from fedfreq.statistic import statistic_of
+
+_BINARY = (".parquet", *WORKBOOKS)
+_TEXT_TABLES = (".csv", ".tsv", *JSON_LINES)
+_HEADER = re.compile(r'(?i)\s*"?(item|key)"?\s*[\t,;]')  # Excel saves a table as .txt too
 
 
 def breakdown_of(options: Options) -> Breakdown | None:
@@ -26,7 +40,7 @@ def breakdown_of(options: Options) -> Breakdown | None:
         return Breakdown(options.by, edges=number_entries("edges", options.edges))
     text = options.groups or ""
     if "," not in text and (os.path.isfile(text) or text.lower().endswith((".txt", ".csv"))):  # noqa: PTH113
-        return Breakdown(options.by, _read_list(text, None, "--groups").items)
+        return Breakdown(options.by, _read_list(text, None, options.encoding, "--groups").items)
     return Breakdown(options.by, entries(text))
 
 
@@ -44,12 +58,17 @@ def asked(domain: Domain, options: Options) -> Domain:
 
 
 def read_domain(
-    source: FilePath, value_range: tuple[float, float] | None = None, *, keys: int | None = None
+    source: FilePath,
+    value_range: tuple[float, float] | None = None,
+    *,
+    keys: int | None = None,
+    encoding: str | None = None,
 ) -> Domain:
-    """Read a built-in data set's domain, a file of one item a line, or a .csv with a header.
+    """Read a built-in data set's domain, a file of one item a line, or a table with a header.
 
-    The .csv has a column ``item``, and may have ``low`` and ``high``; an item with no range of its
-    own takes ``value_range``. ``keys`` sizes the domain of a synthetic set.
+    A table has a column ``item``, and may have ``low`` and ``high``; an item with no range of its
+    own takes ``value_range``. ``keys`` sizes the domain of a synthetic set. ``encoding`` is the
+    data's, so it applies only to a list that is not UTF-8.
     """
     if source == DISCOVER:
         return Domain.unlisted(value_range)
@@ -58,28 +77,36 @@ def read_domain(
     if isinstance(source, str) and source in builtin.NAMES:
         domain = builtin.domain(source, keys)
         return domain if value_range is None else Domain.of(domain.items, value_range)
-    return _read_list(source, value_range, "--domain")
+    return _read_list(source, value_range, encoding, "--domain")
 
 
-def _read_list(source: FilePath, value_range: tuple[float, float] | None, option: str) -> Domain:
-    data = read_bytes(source)
+def _read_list(
+    source: FilePath, value_range: tuple[float, float] | None, encoding: str | None, option: str
+) -> Domain:
+    data, suffix = (b"", ".parquet") if os.path.isdir(source) else read_file(source)  # noqa: PTH112
     try:
-        if Path(source).name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-            return _from_table(data, value_range)
+        if suffix in _BINARY or data.startswith(b"PAR1"):
+            return _from_table(source, None, value_range)
         faults: list[str] = []
-        lines = plain_text(data, faults).decode().split("\n")
+        encoding = None if is_utf8(data) else encoding or likely_encoding(data)
+        lines = in_lines(plain_text(data, faults, encoding)).decode().split("\n")
         if faults:
             raise InputError(faults[0])
+        if suffix in _TEXT_TABLES or _HEADER.match(lines[0]):
+            return _from_table(source, encoding, value_range)
         return Domain.of(filter(None, map(str.strip, lines)), value_range)
     except InputError as error:
-        raise InputError(f"{option} {str(source)!r}: {error}") from None
+        raise InputError(f"{option} {quoted(str(source))}: {error}") from None
 
 
-def _from_table(data: bytes, value_range: tuple[float, float] | None) -> Domain:
-    from fedfreq.data.delimited import read_delimited
-
-    # These names only serve to find the header.
-    cells = read_delimited(data, Columns(value="low", count="high"), _locate, lenient=False)
+def _from_table(
+    source: FilePath, encoding: str | None, value_range: tuple[float, float] | None
+) -> Domain:
+    with reading():
+        # These names only serve to find the header.
+        cells = read_cells(
+            source, Columns(value="low", count="high", encoding=encoding), _locate, False
+        )
     items = cells.text("item").to_pylist()
     cells.fault("item", np.array([not item for item in items], bool), "is blank")
     if "low" not in cells.columns:
@@ -102,7 +129,7 @@ def _locate(header: Sequence[str]) -> dict[str, int]:
         names = ["item" if name == "key" else name for name in names]
     if names.count("item") != 1 or not names.count("low") == names.count("high") <= 1:
         raise InputError(
-            "a .csv domain needs a header with item, and with both low and high or neither; "
+            "a table of items needs a header with item, and with both low and high or neither; "
             "a plain list of items goes in a .txt file"
         )
     return {part: names.index(part) for part in ("item", "low", "high") if part in names}

@@ -1,28 +1,92 @@
-"""The cells of tables whose columns are already apart: Parquet, data frames and dicts."""
+"""The cells of tables whose columns are already apart: Parquet, JSON Lines, frames and dicts."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fedfreq.data.arrow import Column
+from fedfreq.data.arrow import Column, whole
 from fedfreq.data.cells import Cells
-from fedfreq.data.columns import Columns, fold
+from fedfreq.data.columns import Locate
 from fedfreq.errors import InputError
+from fedfreq.spelling import item_text
 
 
-def read_parquet(data: bytes, columns: Columns) -> Cells:
-    from pyarrow.parquet import ParquetFile
+def read_parquet(source: bytes | Path, locate: Locate) -> Cells:
+    """A file's content, or a folder of parts. Folders named `column=value` add that column."""
+    if isinstance(source, bytes):
+        from pyarrow.parquet import ParquetFile
 
-    file = ParquetFile(pa.BufferReader(data))
-    header = file.schema_arrow.names
-    found = columns.locate(header)
-    table = file.read([header[at] for at in set(found.values())])
-    return _cells({part: table[header[at]] for part, at in found.items()}, header, found, "Parquet")
+        file = ParquetFile(pa.BufferReader(source))
+        header, read = file.schema_arrow.names, file.read
+    else:
+        parts = _parts(source)
+        header, read = parts.schema.names, parts.to_table
+    found = locate(header)
+    table = read([header[at] for at in set(found.values())])
+    chosen = {part: _restored(table.select([header[at]])) for part, at in found.items()}
+    return _cells(chosen, header, found, "Parquet")
 
 
-def read_frame(frame: Any, columns: Columns, *, lenient: bool) -> Cells:
+def _parts(folder: Path) -> Any:
+    """Keys in folders' names stay text, and a column is as wide as any part has it."""
+    from pyarrow import dataset
+
+    found = dataset.dataset(folder.absolute(), format="parquet", partitioning="hive")
+    if not (schemas := [part.physical_schema for part in found.get_fragments()]):
+        raise InputError("the folder holds no Parquet files")
+    own = pa.unify_schemas(schemas, promote_options="permissive")
+    keys = pa.schema((name, pa.string()) for name in found.schema.names if name not in own.names)
+    partitioning = dataset.partitioning(keys, flavor="hive")
+    return dataset.dataset(
+        folder.absolute(), pa.unify_schemas([own, keys]), "parquet", partitioning=partitioning
+    )
+
+
+def _restored(table: Any) -> Column:
+    """A table's one column. Parquet holds pandas' periods and intervals as bare numbers."""
+    field = table.schema.field(0)
+    if not (field.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas."):
+        return table[0]
+    try:
+        import_module("pandas.core.arrays.arrow.extension_types")  # tells Arrow of them
+    except ImportError:
+        raise InputError(f"reading the column {field.name!r} needs pandas: install it") from None
+    kind = pa.ipc.read_schema(table.schema.serialize()).field(0).type
+    return pa.ExtensionArray.from_storage(kind, whole(table[0]))
+
+
+def read_json_lines(text: bytes, locate: Locate, names: Sequence[str]) -> Cells:
+    """Line by line, since a reader that infers a column's type lets one row decide for all.
+
+    An empty file has the columns ``names``.
+    """
+    records, wrong = {}, []
+    for number, line in enumerate(text.split(b"\n"), 1):
+        try:
+            if line.strip():
+                records[number] = {**json.loads(line)}
+        except (RecursionError, TypeError, ValueError):
+            wrong.append(number)
+    header = list(dict.fromkeys(chain.from_iterable(records.values())) or names)
+    found = locate(header)
+    chosen = {
+        part: _column([row.get(header[at]) for row in records.values()])
+        for part, at in found.items()
+    }
+    cells = _cells(chosen, header, found, "JSON Lines")
+    faults = [f"line {number:,} is not a JSON object" for number in wrong[:1]]
+    return replace(cells, row=np.array(list(records), np.int64), faults=faults, dropped=len(wrong))
+
+
+def read_frame(frame: Any, locate: Locate, names: Sequence[str]) -> Cells:
+    """A frame that was built from no records has no columns either, and gets those ``names``."""
     if isinstance(frame, Mapping) or hasattr(frame, "iloc"):
         named = list(frame.items()) if getattr(frame, "ndim", 2) == 2 else [(frame.name, frame)]
         # A pandas index with a name is a column too, and may well be the users.
@@ -36,12 +100,9 @@ def read_frame(frame: Any, columns: Columns, *, lenient: bool) -> Cells:
         raise InputError(
             f"data is a path, a data frame or a dict of columns, not {type(frame).__name__}"
         )
-    if lenient and not named:  # A frame built from no records has no columns either.
-        unset = [part for part in ("user", "item", "value") if getattr(columns, part) is None]
-        by = [fold(columns.by.column)] if columns.by else []
-        named = [(name, []) for name in dict.fromkeys((*columns.given.values(), *unset, *by))]
+    named = named or [(name, []) for name in names]
     header = [str(name) for name, _ in named]
-    found = columns.locate(header)
+    found = locate(header)
     chosen = {part: _column(named[at][1]) for part, at in found.items()}
     return _cells(chosen, header, found, "a data frame")
 
@@ -56,7 +117,9 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
                 kind_of_cell = pa.large_string()
                 column = column.cast(pa.dictionary(column.type.index_type, kind_of_cell))
             column = chosen[part] = column.cast(kind_of_cell)
-        if "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
+        if str(column.type).startswith("extension<pandas."):
+            chosen[part] = _column(column.to_pandas())
+        elif "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
             chosen[part] = _column(column.to_pylist())
         elif "string" in str(column.type):
             try:
@@ -73,21 +136,11 @@ def _column(values: Any) -> Column:
     if isinstance(values, str) or not hasattr(values, "__len__"):
         raise InputError(f"a column is a list or an array, not {type(values).__name__}")
     dtype = getattr(values, "dtype", None)
-    if getattr(dtype, "kind", "O") in "biuf" or getattr(dtype, "storage", "") == "pyarrow":
+    if getattr(dtype, "kind", "O") in "biufmM" or getattr(dtype, "storage", "") == "pyarrow":
         return pa.array(values)
     if hasattr(values, "cat") and hasattr(values, "iloc"):
         codes = values.cat.codes.to_numpy()
         return _column(values.cat.categories).take(pa.array(codes, mask=codes < 0))
     # Cell by cell, since a type guessed for the column would let one cell decide for all.
-    gaps = np.asarray(values.isna()) if hasattr(values, "isna") else np.zeros(len(values), bool)
-    return pa.array([_text(cell) for cell in values], pa.large_string(), mask=gaps)
-
-
-def _text(cell: object) -> bytes | None:
-    if isinstance(cell, float | np.floating):
-        cell = None if np.isnan(cell) else int(cell) if cell.is_integer() else cell
-    elif isinstance(cell, bool | np.bool_):
-        cell = str(cell).lower()
-    elif isinstance(cell, bytes):
-        cell = cell.decode(errors="backslashreplace")
-    return None if cell is None else str(cell).encode(errors="backslashreplace")
+    texts = [item_text(cell).encode(errors="backslashreplace") for cell in values]
+    return pa.array(texts, pa.large_string())

@@ -6,15 +6,14 @@ from fedfreq.arrays import Ints
 from fedfreq.breakdown import MAX_GROUPS, Breakdown
 from fedfreq.data.arrow import encoded
 from fedfreq.data.cells import Cells
-from fedfreq.data.matching import positions
-from fedfreq.domain import Domain
+from fedfreq.data.matching import Matcher
 
 
 def groups_of_rows(cells: Cells, by: Breakdown) -> Ints:
     """(rows,) each row's group, or -1."""
     if by.listed:
         codes, distinct = encoded(cells.text("by"))
-        return positions(tuple(distinct.to_pylist()), Domain(by.listed))[codes]
+        return Matcher(by.listed).match(distinct.to_pylist())[0][codes]
     band = np.searchsorted(by.edges, cells.numbers("by"), "right") - 1  # NaN sorts last
     return np.where(band < len(by), band, -1)
 

@@ -1,4 +1,8 @@
-"""Delimited text: where its header is and what separates its columns."""
+"""Delimited text: where its header is and what separates its columns.
+
+Libraries sniff these from the rows of data, which would let one user decide how a node reads the
+others. Here the header alone decides, and it is found by the names of its columns.
+"""
 
 import csv
 import re

@@ -1,38 +1,54 @@
-"""Which item of a list a cell's text names."""
+"""Which item of a list a cell's text names. It depends on that cell and the list alone."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import repeat
 from unicodedata import normalize
 
 import numpy as np
 
-from fedfreq.arrays import Ints
-from fedfreq.domain import Domain
+from fedfreq.arrays import Bools, Ints
+from fedfreq.spelling import folded
 
 
-def item_index(domain: Domain) -> dict[str, int]:
-    """Each item's position, also under its composed form: some systems save accents apart."""
-    items = domain.items
-    index = {normalize("NFC", item): at for at, item in enumerate(items) if not item.isascii()}
-    index.update(zip(items, range(len(items)), strict=True))
-    return index
+class Matcher:
+    """Tries the text as typed, then with its accents joined, and then in its folded form."""
 
+    def __init__(self, items: Sequence[str]) -> None:
+        self._items = items
 
-def positions(names: tuple[str, ...], domain: Domain, index: dict[str, int] | None = None) -> Ints:
-    """(names,) each name's position in the domain, or -1.
+    def prepared(self) -> "Matcher":
+        """After this, no work is in proportion to the list, whatever the names are."""
+        _ = self._exact, self._loose
+        return self
 
-    Given the domain's ``index``, no work is in proportion to the domain, whatever the names are.
-    """
-    if index is None and names == domain.items:
-        return np.arange(len(names))
-    index = index or item_index(domain)
-    found = np.fromiter(map(index.get, names, repeat(-1)), np.int64, len(names))
-    missed = np.flatnonzero(found < 0)
-    found[missed] = [index.get(normalize("NFC", names[at]), -1) for at in missed.tolist()]
-    return found
+    def match(self, names: Sequence[str]) -> tuple[Ints, Bools]:
+        """(names,) each name's position in the list or -1, and whether it matched only loosely."""
+        found = np.fromiter(map(self._exact.get, names, repeat(-1)), np.int64, len(names))
+        missed = found < 0
+        found[missed] = [self._loosely(names[at]) for at in np.flatnonzero(missed).tolist()]
+        return found, missed & (found >= 0)
+
+    def _loosely(self, name: str) -> int:
+        composed, forms = self._loose
+        return composed.get(normalize("NFC", name), forms.get(folded(name), -1))
+
+    @cached_property
+    def _exact(self) -> dict[str, int]:
+        return dict(zip(self._items, range(len(self._items)), strict=True))
+
+    @cached_property
+    def _loose(self) -> tuple[dict[str, int], dict[str, int]]:
+        """A folded form that several items have names none of them."""
+        listed, forms = list(enumerate(self._items)), dict[str, int]()
+        for at, item in listed:
+            if forms.setdefault(form := folded(item), at) != at:
+                forms[form] = -1
+        return {normalize("NFC", item): at for at, item in listed if not item.isascii()}, forms
 
 
 def distinct(names: tuple[str, ...]) -> tuple[Ints, tuple[str, ...]]:
-    """Without a list: the strings in composed form, in order, and (names,) each name's position."""
+    """Without a list: (names,) each one's position among the strings with joined accents."""
     composed = tuple(name if name.isascii() else normalize("NFC", name) for name in names)
     if composed == names:
         return np.arange(len(names)), names

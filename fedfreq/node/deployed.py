@@ -12,7 +12,7 @@ from flwr.app import Context
 from fedfreq.arrays import Ints
 from fedfreq.breakdown import Breakdown
 from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SumConfig
-from fedfreq.data.matching import item_index
+from fedfreq.data.matching import Matcher
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.encoding import in_batches, rehearse
@@ -117,7 +117,8 @@ class DeployedSite(Site):
         self.policy.check(config, len(self._roster()))
         rehearse(handshake, config, domain)
         import_module("fedfreq.data.coding")
-        index, copies = item_index(domain), max(config.protocol.facts().get("rows", 1), 1)
+        matcher = Matcher(domain.items).prepared()
+        copies = max(config.protocol.facts().get("rows", 1), 1)
         copies *= statistic_of(domain).copies
         entry, name = self._entry(config, handshake.table), self._name()
         coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
@@ -125,7 +126,7 @@ class DeployedSite(Site):
         with Deadline(config.protocol.length, copies) as deadline:
             table = self.source.read(self.context, handshake.table, domain.breakdown, name)
             deadline.rows = table.size
-            users = users_in(config.part, to_users(table, domain, index)[0], coin)
+            users = users_in(config.part, to_users(table, domain, matcher)[0], coin)
             vector = config.encode(in_batches(users, copies), domain, rng)
             del table, users  # freeing them takes time too
         return vector

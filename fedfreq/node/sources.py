@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Context
 
 from fedfreq.breakdown import SITE, Breakdown
-from fedfreq.data.matching import positions
+from fedfreq.data.matching import Matcher
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, NoGroupColumnError, RefusedError
 from fedfreq.users import Users
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fedfreq.data.tables import Table
 
 Rows = Callable[[Context], Any] | Mapping[str, Callable[[Context], Any]]
-_COLUMN_KEYS = ("user", "item", "value", "count", "delimiter")
+_COLUMN_KEYS = ("user", "item", "value", "count", "delimiter", "encoding")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Source:
             if not site:
                 raise RefusedError("this node has no name: give site in its config") from None
             table = read_table(data, Columns(**columns, by=None), lenient=True)
-            group = positions((site,), Domain(by.listed))[0] if by.listed else -1
+            group = Matcher(by.listed).match([site])[0][0]
             table = replace(table, group=np.full(len(table.key), group))
         if table.single_item and columns.get("user") != "none":
             raise RefusedError(

@@ -116,10 +116,9 @@ def spent(entries: Sequence[Entry], adjacency: str = "") -> Cost:
     return Cost(*prices)
 
 
-def composed(
-    entries: Sequence[Entry], delta: float, days: float = 0.0, now: str = "", filters: bool = True
-) -> float:
-    """The least total epsilon under which a whole ledger is admitted, at a total of ``delta``."""
+def composed(entries: Sequence[Entry], limits: Limits, now: str = "") -> float:
+    """The least total epsilon under which a whole ledger is admitted, at the limits' delta."""
+    delta, days, filters = limits.total.delta, limits.days, limits.filters
     entries = counting(entries)
     opening = list(takewhile(lambda entry: not entry.divergences, entries))
     parts = [counting(part, days, now) for part in (opening, entries[len(opening) :])]
@@ -153,7 +152,7 @@ def check(past: Sequence[Entry], entry: Entry, limits: Limits) -> None:
     query = spent([*same_query, entry])
     _require("max", "epsilon", query.epsilon, limits.query.epsilon)
     _require("max", "delta", query.delta, limits.query.delta)
-    epsilon = composed([*past, entry], limits.total.delta, limits.days, entry.time, limits.filters)
+    epsilon = composed([*past, entry], limits, entry.time)
     if math.isinf(epsilon):
         raise RefusedError(
             f"over budget: too little is left of this node's total-delta of {limits.total.delta:g}"
@@ -203,10 +202,7 @@ def repeats(entries: Sequence[Entry], limits: Limits) -> int:
         """A pilot is admitted only with room for its dearest rest."""
         queries = [last] * (count - 1) + [[last[0], rest] if rest else last]
         more = [replace(e, pseudonym=-1 - n) for n, query in enumerate(queries) for e in query]
-        return (
-            composed([*entries, *more], total.delta, limits.days, filters=limits.filters)
-            > total.epsilon * _SLACK
-        )
+        return composed([*entries, *more], limits) > total.epsilon * _SLACK
 
     return bisect_left(range(1, MOST_REPEATS + 1), True, key=too_many)
 

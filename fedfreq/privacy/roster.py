@@ -2,7 +2,7 @@
 
 import re
 
-from fedfreq.data.files import FilePath, plain_text, read_bytes
+from fedfreq.data.files import FilePath, in_lines, plain_text, read_file
 from fedfreq.errors import InputError
 from fedfreq.summation.cohort import MAX_ROSTER
 
@@ -25,7 +25,7 @@ def roster_line(name: str, public_key: bytes) -> str:
 def read_roster(path: FilePath) -> dict[str, bytes]:
     """Each node's 32-byte public key by its name, in the file's order."""
     faults: list[str] = []
-    text = plain_text(read_bytes(path), faults).decode()
+    text = in_lines(plain_text(read_file(path)[0], faults)).decode()
     roster: dict[str, bytes] = {}
     for number, line in enumerate(text.split("\n"), 1):
         # Joining files leaves a byte-order mark at the start of each.

@@ -8,6 +8,7 @@ from fedfreq.privacy.guarantee import Guarantee
 _NOTABLE = 0.05
 _CLEANING = {
     "outside": "outside the domain",
+    "folded": "matched although spelled otherwise",
     "missing": "with no usable value",
     "clipped": "clipped to the range",
     "repeated": "repeated",
@@ -77,6 +78,9 @@ def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
     ]
     met = [f"{cleaning[name]:,} {words}" for name, words in _CLEANING.items() if cleaning.get(name)]
     entries = {"Error": f"{', '.join(scores)}. The truth and the error are not private."}
+    if strays := simulation.get("outside_examples"):
+        shown = (f"{printable(name)!r} ({rows:,})" for name, rows in strays.items())
+        entries["Outside"] = f"{', '.join(shown)}. These are not private."
     if "fake_users" in simulation:
         sides = [(name, simulation[f"gain_{name}"]) for name in ("frequency", "mean")]
         gains = " and ".join(f"{gain:.3g} in {name}" for name, gain in sides if gain is not None)

@@ -1,6 +1,7 @@
 """A simulation's whole data: the domain and every user."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from os import PathLike
@@ -11,12 +12,12 @@ import numpy as np
 
 from fedfreq.breakdown import SITE
 from fedfreq.data import builtin
-from fedfreq.data.cleaning import Cleaning, to_users
+from fedfreq.data.cleaning import Cleaning, commonest_outside, to_users
 from fedfreq.data.domains import asked, breakdown_of, read_domain
 from fedfreq.data.matching import distinct
 from fedfreq.data.tables import Columns, Groups, Table, read_table
 from fedfreq.domain import ALL, DISCOVER, FROM_DATA, Domain
-from fedfreq.errors import InputError, NoGroupColumnError
+from fedfreq.errors import InputError, NoGroupColumnError, quoted
 from fedfreq.option import flag
 from fedfreq.options import Options
 from fedfreq.simulation.sampling import draw
@@ -29,7 +30,7 @@ class Dataset:
 
     ``single_item`` says that the layout gives each user one item. ``cleaning`` describes
     the whole table, before any draw of users. Users ``in_random_order`` were generated
-    independently, and need no shuffling.
+    independently, and need no shuffling. ``strays`` are examples of items outside the domain.
     """
 
     domain: Domain
@@ -40,6 +41,7 @@ class Dataset:
     node_groups: Groups | None = None
     round_groups: Groups | None = None
     in_random_order: bool = False
+    strays: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +75,9 @@ def load_dataset(data: object, options: Options, rng: np.random.Generator) -> Da
             options.statistic,
         )
         if isinstance(data, str | PathLike):
-            if not Path(data).exists():
+            if not os.path.exists(data):  # noqa: PTH110 (Path raises for a long name)
                 raise InputError(
-                    f"there is no file {str(data)!r}; the built-in data sets are "
+                    f"there is no file {quoted(str(data))}; the built-in data sets are "
                     + ", ".join(builtin.NAMES)
                 )
             stamps = _stamp(Path(data)), options.domain and _stamp(Path(options.domain))
@@ -118,14 +120,18 @@ def _builtin(
     )
     if listing in (None, name, FROM_DATA) and not (options.statistic or options.pooled):
         return dataset
-    listed = domain if listing in (None, name, FROM_DATA) else _listed(listing, None)
+    listed = (
+        domain if listing in (None, name, FROM_DATA) else _listed(listing, None, options.encoding)
+    )
     return _within(dataset, Domain((ALL,)) if options.pooled else listed, options)
 
 
-def _listed(listing: str | Domain | None, value_range: tuple[float, float] | None) -> Domain:
+def _listed(
+    listing: str | Domain | None, value_range: tuple[float, float] | None, encoding: str | None
+) -> Domain:
     if isinstance(listing, Domain):
         return Domain.of(listing.items, value_range)
-    return read_domain(str(listing), value_range)
+    return read_domain(str(listing), value_range, encoding=encoding)
 
 
 def _within(dataset: Dataset, listed: Domain, options: Options) -> Dataset:
@@ -141,7 +147,7 @@ def _within(dataset: Dataset, listed: Domain, options: Options) -> Dataset:
 
 def _stamp(path: Path) -> object:
     """Something that changes when the file does."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113
         return str(path) if str(path) in (*builtin.NAMES, DISCOVER, FROM_DATA) else object()
     status = path.stat()
     return path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -157,7 +163,7 @@ def _from_table(
     ignore_values = columns.value is not None and "value" not in columns.given
     value_range = None if ignore_values else value_range
     public = listing not in (None, FROM_DATA)
-    domain = _listed(listing, value_range) if public else None
+    domain = _listed(listing, value_range, columns.encoding) if public else None
     table = _read(source, columns)
     if domain is None:
         domain = Domain.of(distinct(table.names)[1], value_range)
@@ -179,6 +185,7 @@ def _from_table(
         cleaning,
         table.node_groups,
         table.round_groups,
+        strays=commonest_outside(table, domain) if cleaning.outside else {},
     )
 
 

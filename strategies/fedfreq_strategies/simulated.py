@@ -125,6 +125,7 @@ def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
         "users": result.truth.users,
         "pairs_left_out": result.truth.pairs_left_out,
         "cleaning": asdict(simulation.dataset.cleaning),
+        "outside_examples": dict(simulation.dataset.strays),
         "error": errors(result.estimate, result.truth) | column_errors(result.answer, result.truth),
     }
     if poisoning := simulation.poisoning:

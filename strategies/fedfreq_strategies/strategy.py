@@ -44,7 +44,7 @@ class FedFreq(Strategy):
             domain = [ALL] if pooled else given.get("domain") or DISCOVER
         value_range = Options(value_range=given.get("value_range")).value_range
         if isinstance(domain, str | PathLike):
-            domain = read_domain(str(domain), value_range)
+            domain = read_domain(str(domain), value_range, encoding=given.get("encoding"))
         elif not isinstance(domain, Domain):
             domain = Domain.of(domain, value_range)
         self.options = sized(Options.of(given if domain.listed else given | {"domain": DISCOVER}))

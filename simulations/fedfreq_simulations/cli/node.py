@@ -23,16 +23,18 @@ def init(
     print(roster_line(name, key.public_key().public_bytes_raw()))
 
 
-@with_options("user", "item", "value", "count", "delimiter", "domain", "value_range")
+@with_options("user", "item", "value", "count", "delimiter", "encoding", "domain", "value_range")
 def check(file: Annotated[Path, typer.Argument(help="A node's table.")], **options: Any) -> None:
     """Show how a node would read a file, and how much of it is in the domain."""
     from fedfreq.data.check import describe
     from fedfreq.data.domains import read_domain
     from fedfreq.data.tables import Columns
+    from fedfreq.domain import FROM_DATA
     from fedfreq.options import Options
 
     given = Options.of(options)
-    domain = read_domain(given.domain, given.value_range) if given.domain else None
+    listed = given.domain not in (None, FROM_DATA) or None
+    domain = listed and read_domain(str(given.domain), given.value_range, encoding=given.encoding)
     print(describe(file, Columns.of(given), domain))
 
 
@@ -72,7 +74,7 @@ def ledger(
     limits = (noted := Ledger(path).limits()) or Policy().limits
     counted, budget = counting(entries, limits.days), limits.total
     total = spent(counted)
-    used = composed(entries, budget.delta, limits.days, filters=limits.filters)
+    used = composed(entries, limits)
     period = f"in any {limits.days:g} days" if limits.days else "for ever"
     origin = "as set at the last query" if noted else "the default"
     print(f"Total: epsilon {total.epsilon:.3f}, delta {total.delta:.2g} ({adjacency_of(counted)})")

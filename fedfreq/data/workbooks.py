@@ -1,0 +1,34 @@
+"""The cells of a spreadsheet's one sheet that has the wanted columns."""
+
+import csv
+import io
+from dataclasses import replace
+
+from fedfreq.data.cells import Cells
+from fedfreq.data.columns import Columns, Locate
+from fedfreq.data.delimited import read_delimited
+from fedfreq.errors import InputError, quoted
+from fedfreq.spelling import item_text
+
+
+def read_workbook(data: bytes, columns: Columns, locate: Locate, *, lenient: bool) -> Cells:
+    """Each sheet is read as the CSV file that it would be, with its titles and blank rows."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+    except CalamineError as error:
+        raise InputError(f"cannot read the workbook: {error}") from None
+    columns, found, errors = replace(columns, delimiter=",", encoding="utf-8"), {}, []
+    for name, rows in sheets.items():
+        csv.writer(text := io.StringIO()).writerows(map(item_text, row) for row in rows)
+        try:
+            found[name] = read_delimited(text.getvalue().encode(), columns, locate, lenient=lenient)
+        except InputError as error:
+            errors += [error] if rows else []
+    if len(found) > 1:
+        raise InputError(f"the sheets {quoted(list(found))} could each be the table: keep one")
+    for name, cells in found.items():
+        return replace(cells, account=f"the sheet {quoted(name)}")
+    raise errors[0] if errors else InputError("the workbook is empty")

@@ -1,0 +1,53 @@
+"""The text of an item, whatever type it comes as, and the looser form in which it may match."""
+
+import re
+from datetime import datetime, time, timedelta
+from decimal import Decimal
+from unicodedata import normalize
+
+import numpy as np
+
+_WIDENED = 16  # characters; a float this long that 32 bits hold exactly began as one of those
+_SELECTORS = dict.fromkeys((0xFE0E, 0xFE0F))  # they ask for a character as text or as an emoji
+_IDLE = re.compile(r"(?:([+-]?\d+)\.0+|(\d{4}-\d\d-\d\d)[ t]00:00:00)")
+
+
+def item_text(cell: object) -> str:
+    """As the cell would be typed in a CSV file: 7, 0.1, true, 2024-01-31. Missing is empty."""
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        cell = cell.astype(f"{cell.dtype.kind}8[us]").item()
+    match cell:
+        case str():
+            return str(cell)
+        case bytes():
+            return cell.decode(errors="backslashreplace")
+        case bool() | np.bool_():
+            return str(cell).lower()
+        case _ if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
+            return ""
+        case float() | np.floating():
+            return _float_text(cell)
+        case Decimal() if cell.is_finite():
+            return re.sub(r"(\.\d*?)0+$", r"\1", f"{cell:f}").removesuffix(".")
+        case datetime() if cell.tzinfo is None and cell.time() == time():
+            return str(cell.date())
+        case timedelta():
+            return f"{cell.days} days {(datetime.min + cell % timedelta(1)).time()}"
+    return str(cell)
+
+
+def folded(text: str) -> str:
+    """Without letter case, emoji selectors, a number's `.0` or a date's midnight; accents apart."""
+    text = (text if text.isascii() else normalize("NFD", text).translate(_SELECTORS)).casefold()
+    idle = text.endswith("0") and _IDLE.fullmatch(text)
+    return (idle[1] or idle[2]) if idle else text
+
+
+def _float_text(number: "float | np.floating") -> str:
+    if np.isnan(number):
+        return ""
+    if float(number).is_integer() and abs(float(number)) < 2**63:
+        return str(int(number))
+    with np.errstate(over="ignore"):
+        narrow = np.float32(number)
+    return str(narrow if len(str(number)) >= _WIDENED and float(narrow) == number else number)
