@@ -9,6 +9,7 @@ import numpy as np
 
 _WIDENED = 16  # characters; a float this long that 32 bits hold exactly began as one of those
 _SELECTORS = dict.fromkeys((0xFE0E, 0xFE0F))  # they ask for a character as text or as an emoji
+_FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
 _IDLE = re.compile(r"(?:([+-]?\d+)\.0+|(\d{4}-\d\d-\d\d)[ t]00:00:00)")
 
 
@@ -39,6 +40,8 @@ def item_text(cell: object) -> str:
 def folded(text: str) -> str:
     """Without letter case, emoji selectors, a number's `.0` or a date's midnight; accents apart."""
     text = (text if text.isascii() else normalize("NFD", text).translate(_SELECTORS)).casefold()
+    if len(text) >= _WIDENED and _FRACTION.fullmatch(text) and repr(float(text)) == text:
+        text = _float_text(float(text))
     idle = text.endswith("0") and _IDLE.fullmatch(text)
     return (idle[1] or idle[2]) if idle else text
 

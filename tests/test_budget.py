@@ -50,7 +50,8 @@ def test_divergences_are_those_of_the_mass_function_or_just_above(dispersion, co
 
 
 def with_delta(delta):
-    return Policy(total_delta=delta, max_delta=delta / 10).limits
+    """Limits whose delta is large enough, beside their epsilon, to spare the filters' share."""
+    return Policy(total_delta=delta, total_epsilon=delta).limits
 
 
 def test_wide_noise_pure_rounds_and_the_conversion():

@@ -16,7 +16,7 @@ def read_workbook(data: bytes, columns: Columns, locate: Locate, *, lenient: boo
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data), load_merged_cells=False)
         sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"cannot read the workbook: {error}") from None

@@ -19,6 +19,7 @@ from fedfreq.protocols.sketch.prior import Z95
 from fedfreq.statistic.answer import Answer
 
 _FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
+_LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 40
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
 _SCATTERS = np.array([0, 0.1, 0.2, 0.4, 0.8, 1.6, 4])  # relative, of counts around their prediction
 _SURPRISING = 3.5  # deviations from the prediction, past which the measurement takes over
@@ -34,19 +35,19 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         x.reshape(shape)[:, :, : len(levels)] for x in (measured.count, measured.variance)
     )
     count, variance = slots.sum(axis=-1), noise.sum(axis=-1)
-    common = _common_top(measured, count, variance)
-    used = _levels_in_use(measured, count, variance, common)
+    common, possible = (_common_top(measured, count, variance, doubt) for doubt in (1, _LENIENT))
+    sure, used = (_levels_in_use(measured, count, variance, top) for top in (common, possible))
     slots, noise = slots * used[..., None], noise * used[..., None]
     estimate = measured.estimate(slots.sum(axis=2), noise.sum(axis=2))
 
     users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
     holders = estimate.frequency.reshape(shape[:2]) * users / measured.scale
-    likely = _shrunk(count, variance, used, holders)
+    likely = _shrunk(count, variance, sure, holders)
     weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
     most_held = (count * used).sum(axis=-1) + z * np.sqrt((variance * used).sum(axis=-1))
     lost = np.stack(
         [
-            _lost_rows(*each, levels, common)
+            _lost_rows(*each, levels, possible)
             for each in zip(measured.strata, most_held, weight, strict=True)
         ]
     )
@@ -93,13 +94,16 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
     return Answer(replace(estimate, facts=facts), found)
 
 
-def _common_top(measured: Measured, count: Floats, variance: Floats) -> int:
+def _common_top(measured: Measured, count: Floats, variance: Floats, doubt: float) -> int:
     """The highest level that stands out among the users, their losses, or all the cells."""
     losses, size = [stratum.by_tier for stratum in measured.strata], count.shape[-1]
     all_losses = np.sum([each.users for each in losses], axis=0), losses[0].sd * len(losses) ** 0.5
     all_cells = count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max()))
     pooled = (Histogram(np.arange(len(users)), users, sd) for users, sd in (all_losses, all_cells))
-    seen = sum(each.denoised().users[:size] for each in (measured.tiers, *losses, *pooled))
+    seen = sum(
+        replace(each, sd=doubt * each.sd).denoised().users[:size]
+        for each in (measured.tiers, *losses, *pooled)
+    )
     return int(np.flatnonzero(seen).max(initial=0))
 
 

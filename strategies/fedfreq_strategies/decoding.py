@@ -20,11 +20,21 @@ def decode(
     round: int | None = None,
     out: str | PathLike[str] | None = None,
 ) -> Result:
-    """Estimate from a run's folder: from all its rounds, or from one (from 1) for its own users."""
+    """Estimate from a run's folder: from all its rounds, or from one (from 1) for its own users.
+
+    One round can be read even if the files of others are damaged.
+    """
     began = time.perf_counter()
-    query = load_query(Path(folder))
+    damaged: list[InputError] = []
+    query = load_query(Path(folder), damaged)
     asked = {past.cohort for past in query.rounds}
     cohort = None if round is None else round - 1
+    if damaged and (cohort is None or cohort not in asked):
+        whole = len(asked - {PILOT})
+        raise InputError(
+            f"{damaged[0]}{'. Each other round can be read with --round' * bool(whole)}"
+        )
+    query.unread = len(damaged)
     if not any(cohort in (None, past) for past in asked - {PILOT}):
         raise InputError(f"{folder} holds no round {round or 'yet'}")
     with claimed(out) as new_folder:
@@ -32,5 +42,6 @@ def decode(
         if round is None and (left := len(query.cohorts.keys() - asked)):
             result.info["status"] = "partial"
             result.info["warnings"].append(f"The run stopped with {left} rounds to go.")
+        result.info["warnings"] += [f"A file was left out: {error}" for error in damaged]
         result.finish("decode", began, new_folder)
     return result

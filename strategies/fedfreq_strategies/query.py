@@ -89,7 +89,7 @@ class Query:
     ``about`` holds what the caller knows of the data: `single_item`, `public_domain`, and anything
     else that must be the same when the query resumes. A ``pilot`` has its own "nodes", takes some
     "users" of every node, or asks "all" users. ``roster`` is the size of the nodes' roster, and
-    ``warnings`` are about the fleet.
+    ``warnings`` are about the fleet. ``unread`` counts saved rounds that are damaged.
     """
 
     id: str
@@ -101,6 +101,7 @@ class Query:
     rounds: list[Round] = field(default_factory=list)
     roster: int = 0
     warnings: Sequence[str] = ()
+    unread: int = 0
 
     @classmethod
     def plan(
@@ -210,4 +211,5 @@ class Query:
     def guarantee(self) -> Guarantee:
         threat_models = [past.config.cohort for past in self.rounds]
         public = self.about.get("public_domain", True)
-        return Guarantee.of(self.options, self.spent(), threat_models, public)
+        spent = None if self.unread else self.spent()  # what was promised bounds what is not known
+        return Guarantee.of(self.options, spent, threat_models, public)

@@ -5,7 +5,9 @@ The files hold only what the server has seen, so they are as private as the resu
 
 import json
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,11 @@ FORMAT = 2
 _NOTES = ("cohort", "asked", "failure", "upload", "download", "asked_before", "missing")
 # These change how a run goes on, and not what its sums mean.
 _FREE = ("resume", "engine", "workers", "ray_address", "timeout", "estimator")
+_DAMAGE = (
+    *(OSError, EOFError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError),
+    *(RuntimeError, MalformedError, zipfile.BadZipFile, zlib.error),
+)
+_SHOWN = 200  # characters of a cause
 
 
 def save_query(query: Query, out: Path) -> None:
@@ -56,29 +63,47 @@ def save_round(past: Round, out: Path) -> None:
         np.savez(file, config=config, notes=notes, total=past.total, counted=past.counted)
 
 
-def load_query(out: Path) -> Query:
+def load_query(out: Path, damaged: list[InputError] | None = None) -> Query:
+    """A round that cannot be read is an error, unless there is a list ``damaged`` to put it in."""
     path = out / SAVED_QUERY
     if not path.is_file():
         raise InputError(f"{out} holds no saved rounds")
-    try:
+    with _reading(path):
         saved = json.loads(path.read_bytes())
         if saved["format"] not in (1, FORMAT):
             raise ValueError(f"format {saved['format']} needs a newer fedfreq")
         saved = saved if saved["format"] == FORMAT else migration.query(saved)
-        domain = Domain.from_bytes(path.with_name("domain.json").read_bytes())
-        if domain.digest != saved["domain"]:
-            raise ValueError("domain.json has been changed")
-        cohorts = {
-            int(c): np.array(pseudonyms, np.int64) for c, pseudonyms in saved["cohorts"].items()
-        }
+        digest, cohorts = saved["domain"], saved["cohorts"].items()
+    with _reading(listed := path.with_name("domain.json")):
+        domain = Domain.from_bytes(listed.read_bytes())
+        if domain.digest != digest:
+            raise ValueError("it has been changed")
+    with _reading(path):
+        members = {int(cohort): np.array(pseudonyms, np.int64) for cohort, pseudonyms in cohorts}
         options = Options.of(saved["options"])
-        query = Query(saved["id"], options, domain, saved["about"], cohorts, saved["pilot"])
-        query.roster, query.warnings = saved.get("roster", 0), saved.get("warnings", ())
-        for index in range(len(list(path.parent.glob("round-*.npz")))):
-            query.rounds.append(_load_round(_round_path(out, index), query.id, index))
-    except (OSError, EOFError, KeyError, ValueError, MalformedError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read the rounds saved in {out}: {error}") from error
+        query = Query(saved["id"], options, domain, dict(saved["about"]), members, saved["pilot"])
+        query.roster, query.warnings = int(saved.get("roster", 0)), list(saved.get("warnings", ()))
+        query.threat_models()
+    numbers = (int(file.stem[-5:]) for file in path.parent.glob(f"round-{'[0-9]' * 5}.npz"))
+    for index in range(max(numbers, default=-1) + 1):
+        try:
+            with _reading(file := _round_path(out, index)):
+                query.rounds.append(_load_round(file, query, index))
+        except InputError as error:
+            if damaged is None:
+                raise
+            damaged.append(error)
     return query
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:_SHOWN]
+        reason = f"it lacks {reason}" if isinstance(error, KeyError) else reason
+        raise InputError(f"cannot read {path}: {reason}") from error
 
 
 def resumed(out: Path, options: Options, domain: Domain, about: Mapping[str, Any]) -> Query:
@@ -110,13 +135,20 @@ def _round_path(out: Path, index: int) -> Path:
     return (out / SAVED_QUERY).with_name(f"round-{index:05}.npz")
 
 
-def _load_round(path: Path, query: str, index: int) -> Round:
-    with path.open("rb") as file, np.load(file) as arrays:
+def _load_round(path: Path, query: Query, index: int) -> Round:
+    """The archive's checksums find changed bytes."""
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        if arrays.zip.testzip():
+            raise ValueError("its checksum is wrong")
         if "terms" in arrays:
             config = build(RoundConfig, migration.round_config(json.loads(str(arrays["terms"]))))
         else:
             config = RoundConfig.from_bytes(str(arrays["config"]).encode())
-        if (config.query, config.index) != (query, index):
-            raise ValueError(f"{path.name} belongs to another run or round")
         notes = json.loads(str(arrays["notes"]))
-        return Round(config, total=arrays["total"], counted=arrays["counted"], **notes)
+        past = Round(config, total=arrays["total"], counted=arrays["counted"], **notes)
+    if (config.query, config.index) != (query.id, index) or past.cohort not in query.cohorts:
+        raise ValueError("it belongs to another run or round")
+    whole = past.total.shape == (config.protocol.length,) and past.total.dtype == np.int64
+    if not (past.failure or (whole and past.counted.ndim == 1 and len(past.counted))):
+        raise ValueError("its sum does not fit its round")
+    return past
