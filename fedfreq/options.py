@@ -287,12 +287,7 @@ def discovering(settings: Mapping[str, Any]) -> dict[str, Any]:
     given = normalised(settings)
     checked = {name: COMMON[name].checked(name, given.get(name)) for name in ("epsilon", "item")}
     unlisted = not given.get("domain") and not Options(item=checked["item"]).pooled
-    if (
-        DISCOVERY in BUILT_IN
-        and unlisted
-        and _protocol_name(given) == "sketch"
-        and math.isfinite(checked["epsilon"])
-    ):
+    if unlisted and _protocol_name(given) == "sketch" and math.isfinite(checked["epsilon"]):
         given["domain"] = DISCOVER
     return given
 

@@ -94,9 +94,9 @@ class Users:
 
     def capped(self, bound: int | Ints, rng: np.random.Generator) -> Self:
         """Keep at most ``bound`` pairs of each user, drawn uniformly. It may be (users,)."""
-        kept = np.minimum(self.sizes, bound)
-        if not (cut := kept < self.sizes).any():
+        if not (cut := self.sizes > bound).any():
             return self
+        kept = np.minimum(self.sizes, bound)
         over = np.flatnonzero(cut[self.owner])
         owner = self.owner[over]
         order = np.argsort(owner << 32 | rng.integers(1 << 32, size=len(over)))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from fedfreq.arrays import Bools, Floats, Ints
+from fedfreq.arrays import Bools, Floats
 
 Column = Any  # A pyarrow array, whole or in chunks.
 
@@ -42,14 +43,14 @@ def select(cells: Column, keep: Bools) -> Column:
     return cells.filter(pa.Array.from_buffers(pa.bool_(), len(keep), [None, bits]))
 
 
-def encoded(text: Column) -> tuple[Ints, Column]:
+def encoded(text: Column) -> tuple[NDArray[np.int32], Column]:
     """Each cell's code, and the distinct cells in order of appearance."""
     codes = whole(text).dictionary_encode()
-    return np.from_dlpack(codes.indices).astype(np.int64), codes.dictionary
+    return np.from_dlpack(codes.indices), codes.dictionary
 
 
 def blank(text: Column) -> Bools:
-    return ~to_bools(pc.binary_length(text).cast(pa.bool_()))
+    return np.asarray(np.from_dlpack(whole(pc.binary_length(text))) == 0)
 
 
 def like(text: Column, pattern: str) -> Bools:

@@ -26,6 +26,7 @@ _RESPELLED = rf"{_NO_ID}|[^\x00-\x7f]"
 _DURATION = r"^(?:(?P<d>-?\d+) days?,? \+?)?(?P<h>\d+):(?P<m>[0-5]\d):(?P<s>[0-5]\d(?:\.\d+)?)$"
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_MOST_IN_ONE_ARRAY = 2**31 - 1  # bytes of text with 32-bit offsets
 _SPACERS = r" '\x{a0}\x{202f}\x{2019}"
 
 
@@ -49,7 +50,8 @@ class Cells:
         cells = self.columns[part]
         if not (pa.types.is_integer(cells.type) or "string" in str(cells.type)):
             cells = _spelled(cells)
-        cells = cells.cast(pa.large_string())
+        if cells.type != pa.string() or cells.nbytes >= _MOST_IN_ONE_ARRAY:
+            cells = cells.cast(pa.large_string())
         return cells.fill_null("") if cells.null_count else cells
 
     def users(self) -> Column:

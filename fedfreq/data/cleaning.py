@@ -70,38 +70,43 @@ def to_users(
         place = np.arange(len(domain))
     elif not domain.pooled:
         place, loose = (matcher or Matcher(domain.items)).match(table.names)
-    item = place[table.item]
-    group = table.group if domain.breakdown else None
-    asked = True if group is None else group[table.user] >= 0
-    inside, stray = asked & (item >= 0), asked & (item < 0)
-    strays = np.sort(table.user[stray] << 32 | table.item[stray])
-    outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)
+    item, group = place.take(table.item, mode="clip"), table.group if domain.breakdown else None
+    user, values = table.user, table.value if domain.has_values else None
+    outside, strays, folded = np.zeros(users, np.int64), np.zeros(0, np.int64), 0
+    if group is not None or loose.any() or (place < 0).any():
+        asked = True if group is None else group[user] >= 0
+        inside, stray = asked & (item >= 0), asked & (item < 0)
+        strays = np.sort(user[stray] << 32 | table.item[stray])
+        outside = np.bincount(strays[_firsts(strays)] >> 32, minlength=users)
+        folded = int(np.count_nonzero(loose[table.item] & inside))
+        user, item, values = user[inside], item[inside], None if values is None else values[inside]
 
-    values = table.value if domain.has_values else None
-    pair = (table.user << 32 | item)[inside]
-    kept = len(pair)
-    del item
-    if values is None:
-        pair.sort()
-    else:
-        order = pair.argsort()
-        pair, values = pair[order], values[inside][order]
-        del order
+    kept = len(item)
+    if not table.single_item:  # or else the rows are in their users' order
+        pair = user << 32 | item
+        if values is None:
+            pair.sort()
+        else:
+            order = pair.argsort()
+            pair, values = pair[order], values[order]
+            del order
+        user, item = pair >> 32, pair & 0xFFFFFFFF
     missing = None if values is None or np.isfinite(values).all() else ~np.isfinite(values)
     valueless = 0 if missing is None else int(missing.sum())
     if values is not None and missing is not None:
-        values[missing] = 0
-    if domain.statistic == FREQUENCY and not (first := _firsts(pair)).all():
-        pair = pair[first]
+        values = np.where(missing, 0, values)
+    merging = domain.statistic == FREQUENCY and not table.single_item
+    if merging and not (first := _firsts(pair)).all():
+        user, item = user[first], item[first]
         if values is not None:
             merged = np.cumsum(first) - 1
             usable = np.bincount(merged, None if missing is None else ~missing)
             # Dividing first keeps the sum of huge values finite.
             values = np.bincount(merged, values / np.maximum(usable, 1)[merged]).astype(float)
             missing = None if missing is None else usable == 0
-    item = pair & 0xFFFFFFFF
-    start = np.concatenate(([0], np.cumsum(np.bincount(pair >> 32, minlength=users))))
-    del pair
+    start = np.arange(users + 1)
+    if not table.single_item or len(user) < users:
+        start[1:] = np.cumsum(np.bincount(user, minlength=users))
 
     clipped = None
     if values is not None:
@@ -115,7 +120,7 @@ def to_users(
         rows=len(table) + table.dropped,
         unreadable=table.dropped,
         outside=len(strays),
-        folded=int(np.count_nonzero(loose[table.item] & inside)) if loose.any() else 0,
+        folded=folded,
         missing=valueless,
         repeated=kept - len(item),
         clipped=0 if clipped is None else int(clipped.sum()),

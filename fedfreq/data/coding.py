@@ -3,10 +3,13 @@
 import re
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
+from numpy.typing import NDArray
 
 from fedfreq.arrays import Bools, Floats, Ints, Words
 from fedfreq.breakdown import Breakdown
@@ -22,7 +25,7 @@ _SORT_DIGITS = 30  # Numbers in names are padded to this length, so that 2 sorts
 _TOTAL_TOLERANCE = 1e-9  # Relative: a spreadsheet's total differs from ours only by rounding.
 
 
-def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
+def to_table(cells: Cells, lenient: bool, by: Breakdown | None, ordered: bool) -> Table:
     """Faulty rows are left out, and the table's ``faults`` say why."""
     # A row with a user and no item still shows that the user is there.
     present = np.ones(len(cells.row), bool)
@@ -46,7 +49,7 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
     dropped = cells.dropped + int((~keep).sum())
 
     single_item = "user" not in ids
-    item, names = _ranked(select(ids["item"], keep), str)
+    item, names = (_ranked if ordered else _coded)(select(ids["item"], keep))
     if count is not None:  # An item that nobody holds keeps its name, but needs no row.
         item, keep = item[count[keep] > 0], keep & (count > 0)
     if single_item and len(item) > 2:
@@ -58,13 +61,14 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
         keys = (
             _content_keys(ids["item"], value, count, row_group)
             if lenient
-            else cells.row.astype(np.uint64)
+            else cells.row.view(np.uint64)
         )
-        key, user = keys[present], np.arange(np.count_nonzero(present))
+        key = _kept(keys, present)
+        user = np.arange(len(key))
     else:
         key, user = np.unique(_hashes(select(ids["user"], present)), return_inverse=True)
     group = None if row_group is None else groups_of_users(row_group[present], user, len(key))
-    user = user[keep[present]]
+    user = _kept(user, _kept(keep, present))
 
     def groups(part: str) -> Groups | None:
         if part not in ids:
@@ -84,7 +88,7 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
         key=key,
         user=user,
         item=item,
-        value=None if value is None else value[keep],
+        value=None if value is None else _kept(value, keep),
         count=None if count is None else count[present],
         node_groups=groups("node_column"),
         round_groups=groups("round_column"),
@@ -94,6 +98,10 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None = None) -> Table:
         dropped=dropped,
         group=group,
     )
+
+
+def _kept(column: NDArray[Any], keep: Bools) -> NDArray[Any]:
+    return column if keep.all() else column[keep]
 
 
 def _hashes(text: Column) -> Words:
@@ -118,14 +126,21 @@ def _content_keys(item: Column, *numbers: Ints | Floats | None) -> Words:
     return keys
 
 
-def _ranked(text: Column, sort_key: Callable[[str], str]) -> tuple[Ints, tuple[str, ...]]:
+def _coded(text: Column) -> tuple[Ints, tuple[str, ...]]:
+    codes, distinct = encoded(text)
+    return codes.astype(np.int64), tuple(distinct.to_pylist())
+
+
+def _ranked(
+    text: Column, sort_key: Callable[[str], str] | None = None
+) -> tuple[Ints, tuple[str, ...]]:
     """Each cell's position among the distinct cells, and those in order."""
     codes, distinct = encoded(text)
-    names = distinct.to_pylist()
-    order = sorted(range(len(names)), key=list(map(sort_key, names)).__getitem__)
-    rank = np.empty(len(names), np.int64)
-    rank[order] = np.arange(len(names))
-    return rank[codes], tuple(map(names.__getitem__, order))
+    keys = pa.array(list(map(sort_key, distinct.to_pylist())), text.type) if sort_key else distinct
+    order = pc.sort_indices(keys)
+    rank = np.empty(len(order), np.int64)
+    rank[np.from_dlpack(order)] = np.arange(len(order))
+    return rank.take(codes), tuple(distinct.take(order).to_pylist())
 
 
 def _natural(name: str) -> str:
@@ -145,9 +160,9 @@ def _counts(cells: Cells, most: int) -> tuple[Ints, Bools]:
 
 def _check_total(cells: Cells, numbers: Ints | Floats | None) -> None:
     """A spreadsheet's last row often sums the others, and would count everyone twice."""
-    last = np.arange(len(cells.row)) == len(cells.row) - 1
     name = str(cells.columns["item"][-1].as_py())
     if numbers is not None and re.match(r"(?i)(grand )?(total|sum|all)\b", name):
         with np.errstate(all="ignore"):
             total = np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=_TOTAL_TOLERANCE, atol=0)
+        last = np.arange(len(cells.row)) == len(cells.row) - 1
         cells.fault("item", last & total, "is the sum of the rows above it: remove the row")

@@ -16,15 +16,21 @@ class Matcher:
 
     def __init__(self, items: Sequence[str]) -> None:
         self._items = items
+        self._exact: dict[str, int] | None = None
 
     def prepared(self) -> "Matcher":
         """After this, no work is in proportion to the list, whatever the names are."""
-        _ = self._exact, self._loose
+        self._exact, _ = _index(self._items), self._loose
         return self
 
     def match(self, names: Sequence[str]) -> tuple[Ints, Bools]:
-        """(names,) each name's position in the list or -1, and whether it matched only loosely."""
-        found = np.fromiter(map(self._exact.get, names, repeat(-1)), np.int64, len(names))
+        """(names,) each distinct name's position in the list or -1, and if it matched loosely."""
+        if self._exact is None and len(names) < len(self._items):  # index the shorter side
+            place, found = _places(self._items, _index(names)), np.full(len(names) + 1, -1)
+            found[place] = np.arange(len(place))
+            found = found[:-1]
+        else:
+            found = _places(names, self._exact or _index(self._items))
         missed = found < 0
         found[missed] = [self._loosely(names[at]) for at in np.flatnonzero(missed).tolist()]
         return found, missed & (found >= 0)
@@ -32,10 +38,6 @@ class Matcher:
     def _loosely(self, name: str) -> int:
         composed, forms = self._loose
         return composed.get(normalize("NFC", name), forms.get(folded(name), -1))
-
-    @cached_property
-    def _exact(self) -> dict[str, int]:
-        return dict(zip(self._items, range(len(self._items)), strict=True))
 
     @cached_property
     def _loose(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -47,10 +49,18 @@ class Matcher:
         return {normalize("NFC", item): at for at, item in listed if not item.isascii()}, forms
 
 
+def _index(texts: Sequence[str]) -> dict[str, int]:
+    return dict(zip(texts, range(len(texts)), strict=True))
+
+
+def _places(texts: Sequence[str], index: dict[str, int]) -> Ints:
+    return np.fromiter(map(index.get, texts, repeat(-1)), np.int64, len(texts))
+
+
 def distinct(names: tuple[str, ...]) -> tuple[Ints, tuple[str, ...]]:
     """Without a list: (names,) each one's position among the strings with joined accents."""
     composed = tuple(name if name.isascii() else normalize("NFC", name) for name in names)
     if composed == names:
         return np.arange(len(names)), names
-    index = {name: at for at, name in enumerate(sorted(set(composed)))}
-    return np.fromiter(map(index.__getitem__, composed), np.int64, len(names)), tuple(index)
+    ordered = tuple(sorted(set(composed)))
+    return _places(composed, _index(ordered)), ordered

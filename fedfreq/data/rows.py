@@ -15,7 +15,7 @@ class Groups:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Rows as codes. Items are in sorted order, and users in the order of their keys.
+    """Rows as codes. Items are as a rule in sorted order, and users in the order of their keys.
 
     names:       the distinct items
     key:         (users,) a hash of the user's id; without ids, from the row's content or place

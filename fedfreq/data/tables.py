@@ -18,17 +18,22 @@ if TYPE_CHECKING:
 __all__ = ["Columns", "Groups", "Table", "read_cells", "read_table", "reading"]
 
 
-def read_table(source: object, columns: Columns | None = None, *, lenient: bool = False) -> Table:
+def read_table(
+    source: object, columns: Columns | None = None, *, lenient: bool = False, ordered: bool = True
+) -> Table:
     """Read a local file, a folder of Parquet parts, a data frame or a dict of columns.
 
     A strict reading stops at a faulty row. A ``lenient`` one, for deployed nodes, drops and
     counts it, and accepts a table with no rows: only the header and ``columns`` can stop it.
+    Items that are only to be matched to a list need not be ``ordered``, which saves time.
     """
     from fedfreq.data.coding import to_table
 
     columns = columns or Columns()
     with reading():
-        table = to_table(read_cells(source, columns, columns.locate, lenient), lenient, columns.by)
+        table = to_table(
+            read_cells(source, columns, columns.locate, lenient), lenient, columns.by, ordered
+        )
     if table.faults and not lenient:
         raise InputError(table.faults[0])
     return table

@@ -16,8 +16,11 @@ def read_workbook(data: bytes, columns: Columns, locate: Locate, *, lenient: boo
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data), load_merged_cells=False)
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in book.sheet_names}
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        opened = (
+            book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names
+        )
+        sheets = {sheet.name: sheet.to_python(skip_empty_area=False) for sheet in opened}
     except CalamineError as error:
         raise InputError(f"cannot read the workbook: {error}") from None
     columns, found, errors = replace(columns, delimiter=",", encoding="utf-8"), {}, []

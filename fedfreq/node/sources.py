@@ -50,14 +50,14 @@ class Source:
         if data is None:
             raise RefusedError(f"this node has no {prefix}data")
         try:
-            table = read_table(data, Columns(**columns, by=by), lenient=True)
+            table = read_table(data, Columns(**columns, by=by), lenient=True, ordered=False)
         except NoGroupColumnError:
             site = str(context.node_config.get(SITE, site))
             if not (by and by.column == SITE):
                 raise RefusedError("this node's table has no column for --by") from None
             if not site:
                 raise RefusedError("this node has no name: give site in its config") from None
-            table = read_table(data, Columns(**columns, by=None), lenient=True)
+            table = read_table(data, Columns(**columns, by=None), lenient=True, ordered=False)
             group = Matcher(by.listed).match([site])[0][0]
             table = replace(table, group=np.full(len(table.key), group))
         if table.single_item and columns.get("user") != "none":

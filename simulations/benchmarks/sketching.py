@@ -41,7 +41,8 @@ def measure() -> Iterator[tuple[str, float, float, str]]:
 
     def ours(from_text: bool) -> None:
         domain, rng = Domain(names.items), generator()  # a new domain, so its hashing is timed
-        users = to_users(read_table(table), domain)[0] if from_text else Users.one_item_each(codes)
+        rows = read_table(table, ordered=False) if from_text else None  # as a node reads them
+        users = to_users(rows, domain)[0] if rows else Users.one_item_each(codes)
         for batch in users.batches():
             sketch.encode(batch, domain, rng)
 
