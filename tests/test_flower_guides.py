@@ -50,7 +50,7 @@ def test_the_four_hospitals_commands_run_and_keep_strangers_out(tmp_path):
         guide = flower.start("shell", "bash", "-c", shell)
         guide.wait_for("ENDED")
         assert "ENDED 0" in guide.log, guide.log
-        for info in (run_json(folder / out) for out in ("counts", "means")):
+        for info in (run_json(folder / out) for out in ("counts", "means", "ages", "quantiles")):
             assert (info["trust_mode"], info["nodes_counted"]) == ("roster", 4)
 
         assert status(inner, "/v1/control/list-runs") == 200

@@ -105,3 +105,15 @@ def test_a_client_fn_app_answers_through_the_mod_and_trains(flower):
 
 def test_the_secure_sum_alone_is_exact(flower):
     assert "Total of 4 nodes: [460, 166, -4]" in flower.run(EXAMPLES / "totals", supernodes=4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"domain": "data", "statistic": "total", "by": "user", "edges": "0,1000,9000"}]
+)
+def test_a_file_without_a_list_gives_what_our_grid_does(flower, tmp_path, options):
+    user = np.arange(6000) % 3000
+    pd.DataFrame({"user": user, "item": user % 4}).to_csv(data := tmp_path / "a.csv", index=False)
+    log = flower.run(data=data, seed=1, out=tmp_path / "out", **options)
+    assert "FINISHED" in log, log
+    info = assert_same_as_our_grid(tmp_path / "out", data, seed=1, nodes=2, colluders=0, **options)
+    assert (info["protocol"], info["items"]) == ("sketch" if options else "discovery", 4)

@@ -3,6 +3,7 @@
 import shutil
 import signal
 
+import pandas
 import psutil
 import pytest
 from fleets import CODES, entries, hospitals
@@ -134,3 +135,16 @@ def test_late_and_gone_nodes_are_called_so_and_pay_nothing(flower, tmp_path):
     for name in "01":
         assert "Traceback" not in flower.nodes[name].finish()
     assert [len(entries(tmp_path, node)) for node in range(5)] == [0, 0, 1, 1, 1]
+
+
+def test_nodes_discover_strings_and_break_them_down_by_site(flower):
+    for number, config in enumerate(hospitals(flower.folder, 3, 3000, trust_server=True)):
+        flower.start_node(str(number), config | {"site": f"site{number}"})
+    flower.wait_for_nodes()
+    out = flower.folder / "out"
+    log = flower.run(nodes=3, by="site", groups="site0,site1", value="none", out=out)
+    assert "FINISHED" in log, log
+    assert (run_json(out)["protocol"], run_json(out)["private"]) == ("discovery", True)
+    table = pandas.read_parquet(out / "estimates.parquet").set_index(["group", "item"])
+    assert set(table.loc["site0"].index) == set(CODES)
+    assert table["count"]["site1", "code0"] == pytest.approx(3000, rel=0.05)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 CODES = [f"{letter}{number:02}" for letter in string.ascii_uppercase for number in range(100)]
+OF_OLD_AGE = "I10"
 # name: the public low and high, the median result, its spread on a log scale, the share tested
 LABS = {
     "glucose": (40, 400, 105, 0.30, 0.80),
@@ -37,9 +38,12 @@ def generate(folder: Path, hospitals: int = 4, patients: int = 50_000, seed: int
         ids = np.array([f"H{number}-{patient:07}" for patient in range(patients)])
 
         case_mix = zipf * rng.lognormal(0, 0.3, len(CODES))
-        patient = np.repeat(ids, rng.geometric(0.3, patients))
+        patient = np.arange(patients).repeat(rng.geometric(0.3, patients))
         code = rng.choice(CODES, len(patient), p=case_mix / case_mix.sum())
-        _write(own / "diagnoses.csv", ("patient", "code"), zip(patient, code, strict=True))
+        age = rng.integers(100, size=patients)[patient]
+        code[rng.random(len(code)) < (age / 200) ** 2] = OF_OLD_AGE
+        diagnoses = zip(ids[patient], code, age, strict=True)
+        _write(own / "diagnoses.csv", ("patient", "code", "age"), diagnoses)
 
         results: list[Sequence[object]] = []
         for name, (_, _, median, spread, share) in LABS.items():
