@@ -123,7 +123,7 @@ class DeployedSite(Site):
         entry, name = self._entry(config, handshake.table), self._name()
         coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
         self.ledger.charge(entry, self.policy.limits)
-        with Deadline(config.protocol.length, copies) as deadline:
+        with Deadline(config.protocol.work, copies) as deadline:
             table = self.source.read(self.context, handshake.table, domain.breakdown, name)
             deadline.rows = table.size
             users = users_in(config.part, to_users(table, domain, matcher)[0], coin)

@@ -48,6 +48,7 @@ class Setting:
     single_item:        the data's layout gives each user one row, so a bound of 1 loses nothing
     pilot_asks_all:     a pilot asks the users of every cohort, so its cost adds to theirs
     groups, tiers:      how many values ``Users.group`` and ``Users.tier`` take: 0 and 1 if unused
+    masked:             vectors travel whole under masks, so a short report saves no bytes
     """
 
     options: SimpleNamespace
@@ -59,6 +60,7 @@ class Setting:
     pilot_asks_all: bool = False
     groups: int = 0
     tiers: int = 1
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,9 @@ class Protocol(ABC):
     discovers: ClassVar[bool] = False
     """It needs no list: its domain is ``Domain.unlisted``, and its users bring their ``names``."""
 
+    gives_means: ClassVar[bool] = True
+    """It estimates mean values, where the domain has them."""
+
     breaks_down: ClassVar[bool] = False
     """It counts each of a setting's ``groups`` apart."""
 
@@ -243,6 +248,11 @@ class Protocol(ABC):
     @abstractmethod
     def length(self) -> int:
         """Cells in a vector, cell 0 included."""
+
+    @property
+    def work(self) -> int:
+        """For a deployed node's deadline: as many cells as take the time of encoding a batch."""
+        return self.length
 
     @property
     def one_hot(self) -> bool:

@@ -12,6 +12,7 @@ from fedfreq.configs import RoundConfig, SetUp, field_values
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
+from fedfreq.privacy.amplification import MaskedRound
 from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
@@ -52,6 +53,12 @@ class Round:
     def sum(self) -> RoundSum[Any]:
         inflation = self.config.inflation(len(self.counted))
         return RoundSum(self.config.protocol, self.cohort, self.total, inflation)
+
+    @property
+    def masked(self) -> MaskedRound:
+        """A round that failed has no known users, so nothing is claimed for it."""
+        epsilon, users = self.config.cost("replace").epsilon, int(self.total[:1].sum())
+        return MaskedRound(self.cohort, epsilon, users, len(self.counted), self.config.cohort)
 
     @property
     def name(self) -> str:
@@ -160,6 +167,7 @@ class Query:
             pilot_asks_all=self.pilot == "all",
             groups=self.domain.groups,
             tiers=1 if self.about.get("single_item") else statistic.tiers,
+            masked=options.aggregator.hides_vectors,
         )
 
     def next_round(self) -> Round | None:
@@ -211,5 +219,9 @@ class Query:
     def guarantee(self) -> Guarantee:
         threat_models = [past.config.cohort for past in self.rounds]
         public = self.about.get("public_domain", True)
-        spent = None if self.unread else self.spent()  # what was promised bounds what is not known
-        return Guarantee.of(self.options, spent, threat_models, public)
+        if self.unread:  # what was promised bounds what is not known
+            return Guarantee.of(self.options, None, threat_models, public)
+        rounds = [past.masked for past in self.rounds if past.asked and self.options.local]
+        if self.pilot == "all":  # its users are those of every cohort
+            rounds = [replace(each, group=PILOT) for each in rounds]
+        return Guarantee.of(self.options, self.spent(), threat_models, public, rounds)

@@ -47,7 +47,7 @@ class OLH(Unary):
     def own_fields(cls, setting: Setting) -> dict[str, Any]:
         items, epsilon = len(setting.domain), setting.options.epsilon
         fits = cls(items, epsilon, single=setting.single_item)._fits
-        return {"compact": fits and not getattr(setting, "masked", False)}
+        return {"compact": fits and not setting.masked}
 
     @property
     def buckets(self) -> int:

@@ -1,7 +1,7 @@
 """The best that a protocol can do for a workload, within the limits on cohorts and bytes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,7 @@ class Problem:
         setting = Setting(
             options.for_protocol(), self.domain, rounds, 0, inflation, self.single_item
         )
+        setting = replace(setting, masked=options.aggregator.hides_vectors)
         found = options.protocol_class.propose(
             setting, self.workload, lambda protocol: upload(protocol) <= self.max_upload
         )
