@@ -5,15 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedfreq_simulations.auditing.running import audit
+    from fedfreq_simulations.comparing import compare
     from fedfreq_simulations.planner.recommending import plan
     from fedfreq_simulations.report import write_report
     from fedfreq_simulations.running import run
     from fedfreq_simulations.studies.shipped import reproduce
     from fedfreq_simulations.studies.sweeping import sweep
 
-__all__ = ["audit", "plan", "reproduce", "run", "sweep", "write_report"]
+__all__ = ["audit", "compare", "plan", "reproduce", "run", "sweep", "write_report"]
 _HOMES = {
     "audit": "auditing.running",
+    "compare": "comparing",
     "plan": "planner.recommending",
     "reproduce": "studies.shipped",
     "run": "running",

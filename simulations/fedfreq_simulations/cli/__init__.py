@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     query.run,
     query.decode,
+    query.compare,
     plan.plan,
     studies.sweep,
     studies.reproduce,
@@ -46,6 +47,8 @@ def main() -> None:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except OSError as error:
         _fail(str(error), 1)
+    except MemoryError:
+        _fail("out of memory: use fewer users, items or cells, or a larger machine", 1)
 
 
 def _fail(message: str, status: int) -> None:

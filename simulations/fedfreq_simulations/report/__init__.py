@@ -1,10 +1,10 @@
-"""report.html: one file that works offline, for a run or for a study."""
+"""report.html: one file that works offline, for a run, a comparison or a study."""
 
 import os
 from pathlib import Path
 
 from fedfreq.errors import InputError
-from fedfreq.results.folder import RUN, replacing
+from fedfreq.results.folder import COMPARISON, RUN, replacing
 
 REPORT = "report.html"
 
@@ -14,6 +14,8 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     home = Path(folder).expanduser()
     if (home / RUN).exists():
         from fedfreq_simulations.report.run import run_page as page
+    elif (home / COMPARISON).exists():
+        from fedfreq_simulations.report.comparison import comparison_page as page
     elif (home / "study.json").exists():
         from fedfreq_simulations.studies.store import read_manifest
 
