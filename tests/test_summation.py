@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -377,8 +378,15 @@ def test_low_order_and_copied_keys_are_stopped_at_the_server():
     round_ = Round()
     reply = round_.ask(0, round_.request())
     round_.server.receive(0, reply)
+    field = 2**255 - 19
     order_8 = bytes.fromhex("e0eb7a7c3b41b8ae1656e3faf19fc46ada098deb9c32b1fd866205165f49b800")
-    for key in bytes(32), b"\1" + bytes(31), order_8, round_.body(reply):
+    u = int.from_bytes(order_8, "little")
+    points = 0, 1, field - 1, field, field + 1, u, pow(u, -1, field)
+    weak = [(point + top).to_bytes(32, "little") for point in points for top in (0, 2**255)]
+    for key in weak:
+        with pytest.raises(MalformedError, match="low order"):
+            wire.exchange(X25519PrivateKey.generate(), key)
+    for key in *weak, b"\2" * 31, round_.body(reply):
         with pytest.raises(MalformedError, match="public key"):
             round_.server.receive(1, round_.frame(ADVERTISE, key))
 

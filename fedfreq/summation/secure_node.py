@@ -12,6 +12,7 @@ two sealing keys are independent outputs of HKDF. So one key exchange a peer doe
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import ClassVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -31,6 +32,7 @@ from fedfreq.summation.wire import KEY_BYTES
 _LINK_BYTES = 1 + 2 * KEY_BYTES
 # And after the input stage: whether it masked with the peer, and its shares of the two secrets.
 _HELD_BYTES = 1 + 2 * SHARE_BYTES
+_SHA256 = SHA256()
 
 
 def secure_reply(
@@ -107,19 +109,24 @@ def _share(kept: bytes, body: bytes, cohort: Cohort, digest: bytes) -> tuple[byt
     self_seed, (own_share, *seed_shares) = deal(1 + len(peers), cohort.threshold)
     # A node that needs recovering is gone, so it has no use for a share of its own.
     recovery_key, (_, *key_shares) = deal(1 + len(peers), cohort.threshold)
-    links, pair_seeds, sealed = [], [], []
-    for peer, seed_share, key_share in zip(peers, seed_shares, key_shares, strict=True):
-        lower = own < peer
-        derivation = HKDF(SHA256(), 3 * KEY_BYTES, digest, own + peer if lower else peer + own)
-        keys = derivation.derive(wire.exchange(private_key, peer))
-        pair_seed, upward, downward = (
-            keys[:KEY_BYTES],
-            keys[KEY_BYTES:-KEY_BYTES],
-            keys[-KEY_BYTES:],
+    # Each kind of operation has a loop of its own, which keeps its code in the processor's cache.
+    agreed = [wire.exchange(private_key, peer) for peer in peers]
+    derived = [
+        HKDF(_SHA256, 3 * KEY_BYTES, digest, own + peer if own < peer else peer + own).derive(
+            secret
         )
-        sending, receiving = (upward, downward) if lower else (downward, upward)
-        links.append(bytes([lower]) + pair_seed + receiving)
-        pair_seeds.append(pair_seed)
+        for peer, secret in zip(peers, agreed, strict=True)
+    ]
+    pair_seeds = [keys[:KEY_BYTES] for keys in derived]
+    links, sealed = [], []
+    for peer, keys, seed_share, key_share in zip(
+        peers, derived, seed_shares, key_shares, strict=True
+    ):
+        upward, downward = keys[KEY_BYTES:-KEY_BYTES], keys[-KEY_BYTES:]
+        adds, sending, receiving = (
+            (b"\1", upward, downward) if own < peer else (b"\0", downward, upward)
+        )
+        links.append(adds + keys[:KEY_BYTES] + receiving)
         sealed.append(wire.seal(sending, seed_share + key_share))
     commitments = wire.commit(self_seed) + wire.commit(recovery_key)
     escrow = wire.seal(recovery_key, b"".join(pair_seeds))
@@ -143,16 +150,16 @@ def _mask(
     _require_peers(sum(present), cohort)
 
     masked = Residues.of(layout, vector())
-    masked.add_mask(wire.mask_seed(self_seed, digest), 1)
+    masks = [(self_seed, 1)]
+    masks += [(link[1:-KEY_BYTES], 1 if link[0] else -1) for link in compress(links, present)]
+    for seed, sign in [(wire.mask_seed(seed, digest), sign) for seed, sign in masks]:
+        masked.add_mask(seed, sign)
     sealed = iter(wire.pieces(body[len(links) :], wire.SEALED_BYTES))
     held = [own_share]
     for link, is_present in zip(links, present, strict=True):
-        shares = None
-        if is_present:
-            masked.add_mask(wire.mask_seed(link[1:-KEY_BYTES], digest), 1 if link[0] else -1)
-            # Shares that do not open are the peer's fault, and its other holders can stand in.
-            shares = wire.unseal(link[-KEY_BYTES:], next(sealed))
-        held.append(bytes([is_present]) + (shares or 2 * NO_SHARE))
+        # Shares that do not open are the peer's fault, and its other holders can stand in.
+        shares = wire.unseal(link[-KEY_BYTES:], next(sealed)) if is_present else None
+        held.append((b"\1" if is_present else b"\0") + (shares or 2 * NO_SHARE))
     return b"".join(held), masked.pack()
 
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from itertools import combinations, islice
 from typing import ClassVar
 
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-
 from fedfreq.errors import MalformedError, RoundFailedError
 from fedfreq.randomness import generator
 from fedfreq.summation import wire
@@ -15,6 +13,16 @@ from fedfreq.summation.cohort import Cohort, most_masked_dropouts
 from fedfreq.summation.residues import Layout, Residues
 from fedfreq.summation.shamir import NO_SHARE, SHARE_BYTES, rebuild
 from fedfreq.summation.wire import COMMITMENT_BYTES, SEALED_BYTES
+
+_FIELD = 2**255 - 19
+# The u-coordinates of all points of order 2, 4 or 8 on Curve25519 and on its twist.
+_LOW_ORDER = {
+    0,
+    1,
+    _FIELD - 1,
+    0x00B8495F16056286FDB1329CEB8D09DA6AC49FF1FAE35616AEB8413B7C7AEBE0,
+    0x57119FD0DD4E22D8868E1C58C45C44045BEF839C55B1D0B1248C50A3BC959C5F,
+}
 
 
 class SecureSum(Sum):
@@ -28,7 +36,6 @@ class SecureSum(Sum):
         if not cohort.neighbours:
             raise ValueError("a secure sum needs a cohort with neighbours")
         super().__init__(cohort, layout, session)
-        self._probe = X25519PrivateKey.generate()
         self._keys: dict[int, bytes] = {}
         self._known_keys: set[bytes] = set()
         self._peers: dict[int, list[int]] = {}  # Sorted, and only those that advertised.
@@ -59,7 +66,8 @@ class SecureSum(Sum):
     def _take(self, position: int, body: bytes) -> None:
         if (stage := self.stage) == wire.ADVERTISE:
             # A low-order or copied key would make the node's neighbours fail, so stop it here.
-            wire.exchange(self._probe, body)
+            if len(body) != wire.PUBLIC_KEY_BYTES or _has_low_order(body):
+                raise MalformedError("a public key has the wrong length or a low order")
             if body in self._known_keys:
                 raise MalformedError("another node has advertised this public key")
             self._known_keys.add(body)
@@ -151,6 +159,11 @@ def draw_graph(cohort: Cohort) -> Iterator[tuple[int, list[int]]]:
     unrolled = ring * 3
     for place, position in enumerate(ring, cohort.size):
         yield position, unrolled[place - before : place] + unrolled[place + 1 : place + 1 + after]
+
+
+def _has_low_order(key: bytes) -> bool:
+    """Whether an exchange with this key would fail. X25519 ignores the top bit."""
+    return int.from_bytes(key, "little") % 2**255 % _FIELD in _LOW_ORDER
 
 
 def _faulty(node: int) -> RoundFailedError:

@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import accumulate
 
 PRIME = 2**128 - 159  # The largest under 2**128, so a share is no longer than its secret.
 SHARE_BYTES = 16
@@ -11,15 +12,27 @@ NO_SHARE = b"\xff" * SHARE_BYTES  # Outside the field.
 
 
 def deal(holders: int, threshold: int) -> tuple[bytes, list[bytes]]:
-    """Draw a secret and a share for each holder. Under ``threshold`` shares say nothing of it."""
-    coefficients = [secrets.randbelow(PRIME) for _ in range(threshold)]
-    values = []
-    for point in range(holders + 1):
-        value = 0
-        for coefficient in coefficients:
-            value = value * point + coefficient
-        values.append((value % PRIME).to_bytes(SHARE_BYTES))
-    return values[0], values[1:]
+    """Draw a secret and a share for each holder. Under ``threshold`` shares say nothing of it.
+
+    The polynomial is drawn as its forward differences at 0, which are its coefficients in the basis
+    binomial(x, j). So it is uniform among those of its degree, and its values take only additions.
+    """
+    highest, *lower = _field_elements(threshold)
+    values = [highest] * max(holders + 2 - threshold, 1)
+    for difference in lower:
+        values = list(accumulate(values, initial=difference))
+    secret, *shares = [(value % PRIME).to_bytes(SHARE_BYTES) for value in values[: holders + 1]]
+    return secret, shares
+
+
+def _field_elements(count: int) -> list[int]:
+    """Uniform and independent, by rejection, and nearly always from one call to the system."""
+    while True:
+        drawn = secrets.token_bytes(count * SHARE_BYTES)
+        starts = range(0, len(drawn), SHARE_BYTES)
+        elements = [int.from_bytes(drawn[start : start + SHARE_BYTES]) for start in starts]
+        if max(elements) < PRIME:
+            return elements
 
 
 def rebuild(shares: Mapping[int, bytes]) -> bytes:
