@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import cast
 
 from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedfreq.configs import HandshakeRequest
 from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.flower_internals import config_values, reply_to
 from fedfreq.messages import QUERY, VECTOR_SUM, check_version, refusal, unwrap, wrap
 from fedfreq.node.deployed import DeployedSite
 from fedfreq.node.hosting import HostedContext, in_flower_simulation
@@ -57,9 +57,8 @@ def _handler(
 
     def handle(message: Message, context: Context) -> Message:
         action = message.metadata.message_type.removeprefix("query.")
-        if action not in context.state:
+        while (state := config_values(context.state, action)) is None:
             context.state[action] = ConfigRecord()
-        state = cast(State, context.state[action])
         try:
             request = unwrap(message)
             check_version(request)
@@ -70,7 +69,7 @@ def _handler(
                 raise RefusedError("this node offers no vector to sum")
             else:
                 body = answer_vector_sum(request, state, site, lambda: vector(context))
-            return Message(wrap({"body": body}), reply_to=message)
+            return reply_to(message, wrap({"body": body}))
         except (RefusedError, MalformedError) as error:
             if not isinstance(context, HostedContext):
                 logging.getLogger("flwr").warning("fedfreq refused a request: %r", str(error))

@@ -1,9 +1,11 @@
 """Every name that fedfreq takes from outside Flower's public API.
 
 These may change in any minor release, so pyproject.toml allows only the releases that were tested.
+A node imports this for every message, so what `import flwr` has not loaded is imported when used.
 """
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
@@ -11,16 +13,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
-from flwr.app import Array, Message, Metadata, UserConfig
-from flwr.common.config import get_fused_config_from_fab
+from flwr.app import Array, ConfigRecord, Message, Metadata, RecordDict, UserConfig
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.common.serde import message_from_proto
 from flwr.proto.message_pb2 import ObjectTree
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable import inflatable_object as objects
-from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
-from flwr.supercore.inflatable import inflatable_utils as transfer
 from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -32,6 +30,11 @@ if TYPE_CHECKING:
 
 __all__ = ["ErrorCode", "HttpGrid", "NodeArguments", "Run", "RunNotRunningException"]
 _T = TypeVar("_T")
+_new = object.__new__
+_CONFIG_RECORD, _RECORD_DICT = vars(ConfigRecord()), vars(RecordDict())
+
+Flat = dict[str, Any]
+"""A RecordDict's records by name, with a plain dict in place of each ConfigRecord."""
 
 
 def server_run() -> Run:
@@ -46,9 +49,80 @@ def set_message_id(message: Message, key: str) -> None:
     message.metadata.__dict__["_message_id"] = key
 
 
+# Flower's constructors check every key and value, which takes longer than most of a node's answers.
+# The next functions build the same objects from parts that are known to be valid.
+
+
+def flat_records(records: RecordDict) -> Flat:
+    return {
+        name: record.__dict__["_data"] if type(record) is ConfigRecord else record
+        for name, record in records.__dict__["_data"].items()
+    }
+
+
+def record_dict(flat: Flat) -> RecordDict:
+    """The inverse of `flat_records`. It takes over ``flat``, and copies nothing."""
+    for name, values in flat.items():
+        if type(values) is dict:
+            flat[name] = record = _new(ConfigRecord)
+            record.__dict__ = {**_CONFIG_RECORD, "_data": values}
+    records = _new(RecordDict)
+    records.__dict__ = {**_RECORD_DICT, "_data": flat}
+    return records
+
+
+def config_values(records: RecordDict, name: str) -> dict[str, Any] | None:
+    """The dict inside the ConfigRecord of that name, if there is one. Writes go unchecked."""
+    record = records.__dict__["_data"].get(name)
+    return record.__dict__["_data"] if isinstance(record, ConfigRecord) else None
+
+
+def _message(fields: dict[str, Any], content: RecordDict | None, error: object = None) -> Message:
+    message, metadata = _new(Message), _new(Metadata)
+    metadata.__dict__ = fields
+    message.__dict__ = {"_metadata": metadata, "_content": content, "_error": error}
+    return message
+
+
+def readdressed(message: Message, node_id: int, content: RecordDict) -> Message:
+    """A request like ``message``, with other content for another node."""
+    return _message({**message.metadata.__dict__, "_dst_node_id": node_id}, content)
+
+
+def reply_to(message: Message, content: RecordDict) -> Message:
+    """The same as ``Message(content, reply_to=message)``."""
+    asked, now = message.metadata.__dict__, time.time()
+    fields = {
+        **asked,
+        "_message_id": "",
+        "_reply_to_message_id": asked["_message_id"],
+        "_src_node_id": asked["_dst_node_id"],
+        "_dst_node_id": asked["_src_node_id"],
+        "_src_task_id": asked["_dst_task_id"],
+        "_dst_task_id": asked["_src_task_id"],
+        "_created_at": now,
+        "_ttl": asked["_created_at"] + asked["_ttl"] - now,
+        "_delivered_at": "",
+    }
+    return _message(fields, content)
+
+
+def flat_message(message: Message) -> tuple[Any, ...]:
+    """Built-in types where possible, which pickle several times faster than objects."""
+    fields = message.__dict__
+    content = fields["_content"]
+    flat = None if content is None else flat_records(content)
+    return fields["_metadata"].__dict__, flat, fields["_error"]
+
+
+def whole_message(metadata: dict[str, Any], flat: Flat | None, error: object) -> Message:
+    """The inverse of `flat_message`."""
+    return _message(metadata, None if flat is None else record_dict(flat), error)
+
+
 def copy_records(records: _T) -> _T:
     """A deep copy of a RecordDict or a record. Immutable values are shared, and none is checked."""
-    copied = object.__new__(type(records))
+    copied = _new(type(records))
     copied.__dict__ = fields = records.__dict__.copy()
     fields["_data"] = values = fields["_data"].copy()
     for key, value in values.items():
@@ -58,13 +132,9 @@ def copy_records(records: _T) -> _T:
 
 
 def copy_message(message: Message) -> Message:
-    copied, metadata = object.__new__(Message), object.__new__(Metadata)
-    copied.__dict__ = fields = message.__dict__.copy()
-    metadata.__dict__ = fields["_metadata"].__dict__.copy()
-    fields["_metadata"] = metadata
-    if fields["_content"] is not None:
-        fields["_content"] = copy_records(fields["_content"])
-    return copied
+    fields = message.__dict__
+    content = None if fields["_content"] is None else copy_records(fields["_content"])
+    return _message(fields["_metadata"].__dict__.copy(), content, fields["_error"])
 
 
 @dataclass
@@ -79,6 +149,8 @@ class Announcement:
 
     def download(self) -> Message | None:
         """The message, or None if a part is yet to come. Raise EOFError if it never will."""
+        from flwr.supercore.inflatable import inflatable_utils as transfer
+
         try:
             # The small parts come first, so an unfinished message takes little memory.
             for part in reversed(list(objects.iterate_object_tree(self._tree))):
@@ -99,6 +171,16 @@ class Announcement:
         return message
 
 
+def is_simulation_grid(grid: Grid) -> bool:
+    """Flower gives this grid to simulations alone."""
+    return type(grid).__name__ == "InMemoryGrid"
+
+
+def simulation_actor_loaded() -> bool:
+    """Whether this process has loaded the Ray actor of Flower's simulation runtime."""
+    return "flwr.simulation.ray_transport.ray_actor" in sys.modules
+
+
 def on_superlink(grid: Grid) -> TypeGuard["HttpGrid"]:
     module = sys.modules.get("flwr.superlink.grid.http_grid")
     return module is not None and isinstance(grid, module.HttpGrid)
@@ -106,6 +188,9 @@ def on_superlink(grid: Grid) -> TypeGuard["HttpGrid"]:
 
 def announced_replies(grid: "HttpGrid", ids: Sequence[str]) -> list[Announcement]:
     """The first half of `pull_messages`. From now on these replies outlive their requests' TTL."""
+    from flwr.proto.runtime_pb2 import PullAppMessagesRequest
+    from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+
     client, where = grid._runtime_client, (grid.node, grid.run.run_id)
     pull = calls.make_pull_object_fn_protobuf(client.PullObject, *where)
     confirm = calls.make_confirm_message_received_fn_protobuf(client.ConfirmMessageReceived, *where)
@@ -153,6 +238,8 @@ class Uplink:
 
     def run_config(self, run: Run) -> UserConfig:
         """The defaults are in the bundle's pyproject.toml, which is read in memory, as data."""
+        from flwr.common.config import get_fused_config_from_fab
+
         return get_fused_config_from_fab(self._get_bundle(run.fab_hash, run.run_id).content, run)
 
     def send(self, reply: Message) -> None:

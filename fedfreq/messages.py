@@ -11,9 +11,10 @@ reads anything else. In all releases a refusal's code is _REFUSAL plus the node'
 
 from collections.abc import Mapping
 
-from flwr.app import ConfigRecord, Error, Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 
 from fedfreq.errors import MalformedError, RefusedError
+from fedfreq.flower_internals import ErrorCode, config_values, record_dict
 
 QUERY = "fedfreq"
 VECTOR_SUM = "fedfreq_sum"
@@ -23,12 +24,11 @@ _REFUSAL = 999  # Flower's own error codes are small numbers
 
 
 def wrap(parts: Mapping[str, bytes]) -> RecordDict:
-    return RecordDict({QUERY: ConfigRecord({"version": b"%d" % WIRE_VERSION, **parts})})
+    return record_dict({QUERY: {"version": b"%d" % WIRE_VERSION, **parts}})
 
 
 def unwrap(message: Message) -> dict[str, bytes]:
-    record = message.content.get(QUERY)
-    if not isinstance(record, ConfigRecord):
+    if (record := config_values(message.content, QUERY)) is None:
         raise MalformedError("the message holds no fedfreq record")
     return {name: value for name, value in record.items() if isinstance(value, bytes)}
 
@@ -48,8 +48,6 @@ LATE, GONE = "late, with no reply", "gone, with its connection lost"
 
 def explain(error: Error) -> str:
     """At the server: why a node did not answer."""
-    from fedfreq.flower_internals import ErrorCode  # slow to import, and nodes do without
-
     if error.code in (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE):
         return LATE
     if error.code == ErrorCode.NODE_UNAVAILABLE:

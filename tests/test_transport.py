@@ -1,17 +1,19 @@
 """Both sides' loops on a mock SuperLink, and the arguments of `fedfreq supernode`."""
 
 import re
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 from flower_harness import ROOT
-from flwr.app import Error, Message, RecordDict
+from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.supercore.inflatable.inflatable_utils import ObjectPullError, ObjectUnavailableError
 from typer.testing import CliRunner
 
+from fedfreq import flower_internals as internals
 from fedfreq.errors import InputError
 from fedfreq.flower_internals import Announcement, ErrorCode, server_run, set_message_id
 from fedfreq.messages import wrap
@@ -143,6 +145,37 @@ def test_bad_arguments_are_refused_before_connecting(monkeypatch, arguments, mes
     monkeypatch.setattr("fedfreq.flower_internals.uplink", lambda given: pytest.fail("connected"))
     with pytest.raises(InputError, match=message):
         CliRunner().invoke(cli.app, f"supernode --insecure {arguments}", catch_exceptions=False)
+
+
+def test_the_quick_ways_to_build_messages_give_what_flowers_constructors_give():
+    def fields(message):
+        timed = {
+            "_created_at": 0,
+            "_ttl": round(
+                message.metadata.ttl + message.metadata.created_at - asked.metadata.created_at, -1
+            ),
+        }
+        records = {name: (type(r), vars(r)) for name, r in message.content.items()}
+        return vars(message).keys(), vars(message.metadata) | timed, vars(message.content), records
+
+    server_run()
+    content = RecordDict({"a": ConfigRecord({"b": b"c"}), "m": MetricRecord({"n": 1})})
+    asked = Message(content, 7, "query.x", ttl=600, group_id="g", dst_task_id=5)
+    other = Message(RecordDict(), 8, "query.x", ttl=600, group_id="g", dst_task_id=5)
+    assert fields(internals.readdressed(other, 7, content)) == fields(asked)
+    assert other.metadata.dst_node_id == 8
+    assert fields(internals.whole_message(*internals.flat_message(asked))) == fields(asked)
+    set_message_id(asked, "9")
+    asked.metadata.created_at -= 100
+    assert fields(internals.reply_to(asked, content)) == fields(Message(content, reply_to=asked))
+
+
+def test_a_node_loads_no_more_of_flower_than_its_public_api_does():
+    program = (
+        "import sys, flwr.clientapp; before = set(sys.modules); import fedfreq.client_app;"
+        "print(*(name for name in set(sys.modules) - before if name.startswith('flwr')))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []
 
 
 def test_one_module_imports_flowers_private_names():

@@ -1,10 +1,10 @@
 """How a node knows that it is simulated. Nothing that the server sends may decide this."""
 
-import sys
 from dataclasses import dataclass
 
 from flwr.app import Context
 
+from fedfreq.flower_internals import simulation_actor_loaded
 from fedfreq.node.site import Site
 
 
@@ -20,7 +20,7 @@ def in_flower_simulation(context: Context) -> bool:
 
     A partition id proves nothing, since SuperNodes are often given one too.
     """
-    if "flwr.simulation.ray_transport.ray_actor" not in sys.modules:
+    if not simulation_actor_loaded():
         return False
     import ray
 

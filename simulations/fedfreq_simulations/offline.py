@@ -8,14 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+LOOPBACK = {
+    "RAY_ADDRESS": "local",  # or Ray joins whichever cluster was last started here
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+}
 SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` has Ray rebuild the environment in a copy
-    "RAY_ADDRESS": "local",  # or Ray joins whichever cluster was last started here
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+    **LOOPBACK,
 }
 
 

@@ -13,9 +13,10 @@ from fedfreq.results.folder import claimed
 from fedfreq.results.result import Result
 from fedfreq.simulation.datasets import Listed
 from fedfreq.simulation.model import Simulation
-from fedfreq_simulations.grids.actors import RayGrid, ray_session
+from fedfreq_simulations.grids.actors import RayGrid
 from fedfreq_simulations.grids.host import APP
 from fedfreq_simulations.grids.local import LocalGrid
+from fedfreq_simulations.grids.session import ray_installed, ray_session
 from fedfreq_strategies import account, simulated
 from fedfreq_strategies.collection import Progress
 
@@ -61,7 +62,8 @@ def _engine(simulation: Simulation) -> str:
         return options.engine
     masked = simulation.population.nodes if options.aggregator.hides_vectors else 0
     repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1
-    return "ray" if repays or options.ray_address or options.workers else "local"
+    wanted = (repays or options.workers) and ray_installed()
+    return "ray" if wanted or options.ray_address else "local"
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedfreq.errors import MalformedError, RoundFailedError
-from fedfreq.flower_internals import Announcement, announced_replies, on_superlink
+from fedfreq.flower_internals import Announcement, announced_replies, on_superlink, readdressed
 from fedfreq.messages import GONE, LATE, explain, unwrap, wrap
 from fedfreq.results.text import printable
 
@@ -22,6 +22,7 @@ _PUSHED, _PULLED, _PULLED_BYTES = 256, 2048, 32 << 20  # the most in one call
 _SETTLE = 3.0  # seconds without a new node before a fleet of unknown size counts as complete
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25  # seconds between polls
 _MALFORMED = "a malformed reply"
+_T = TypeVar("_T")
 
 log = logging.getLogger("flwr")
 
@@ -44,7 +45,12 @@ class Exchange:
     def messages(self) -> list[Message]:
         # A request expires with its stage, so a slow node does not pay for a closed round.
         kind = f"query.{self.action}"
-        sent = [Message(wrap(parts), node, kind, ttl=self.timeout) for node, parts in self.requests]
+        sent: list[Message] = []
+        for node, parts in self.requests:
+            if sent:
+                sent.append(readdressed(sent[0], node, wrap(parts)))
+            else:
+                sent.append(Message(wrap(parts), node, kind, ttl=self.timeout))
         self._unanswered = len(sent)
         return sent
 
@@ -66,12 +72,11 @@ class Exchange:
 
     def stream(self, grid: Grid, messages: Iterable[Message]) -> Iterator[Message]:
         """Send the messages, and yield each one's reply. Only a few replies are held at a time."""
-        unsent = list(messages)
+        unsent = deque(_batches(messages, _PUSHED))
         waiting: dict[str, bool] = {}
-        asked = len(unsent)
+        asked = sum(map(len, unsent))
         while unsent:
-            waiting |= dict.fromkeys(filter(None, grid.push_messages(unsent[:_PUSHED])), True)
-            del unsent[:_PUSHED]
+            waiting |= dict.fromkeys(filter(None, grid.push_messages(unsent.popleft())), True)
         self._lose(GONE, asked - len(waiting))  # Flower takes no message for a node that has left
         deadline, pause = time.monotonic() + self.timeout, _FIRST_PAUSE
         uploading: dict[str, Announcement] = {}
@@ -137,9 +142,9 @@ def _tail(reasons: Counter[str]) -> str:
     return f" ({'; '.join(counts)})" if counts else ""
 
 
-def _batches(keys: Iterable[str], size: int) -> list[list[str]]:
-    ids = list(keys)
-    return [ids[first : first + size] for first in range(0, len(ids), size)]
+def _batches(things: Iterable[_T], size: int) -> list[list[_T]]:
+    listed = list(things)
+    return [listed[first : first + size] for first in range(0, len(listed), size)]
 
 
 def wait_for_nodes(grid: Grid, wanted: int | None, timeout: float) -> list[int]:

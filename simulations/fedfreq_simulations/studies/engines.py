@@ -11,7 +11,7 @@ from typing import Any
 
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq.options import Options
-from fedfreq_simulations.grids.actors import ray_session
+from fedfreq_simulations.grids.session import ray_installed, ray_session
 from fedfreq_simulations.studies.trial import FILE_SETTINGS, Outcome, Trial
 
 _RAY_REPAYS = 20.0  # seconds of work left; Ray and its workers take about 5 to start
@@ -24,12 +24,13 @@ def outcomes(
     """Yield each trial as it ends. `auto` begins here, and moves to Ray if much is left."""
     waiting = deque(trials)
     asked = where.engine == "ray" or (
-        where.engine == "auto" and (where.ray_address or where.workers)
+        where.engine == "auto" and (where.ray_address or (where.workers and ray_installed()))
     )
     in_main = any(name.startswith("__main__:") for trial in trials for name in trial.imports)
     if asked and in_main:
         raise InputError("Ray's workers cannot import __main__: move that code to a module")
-    may_move = where.engine == "auto" and not in_main and (os.cpu_count() or 1) > 1
+    possible = not in_main and (os.cpu_count() or 1) > 1 and ray_installed()
+    may_move = where.engine == "auto" and possible
     began = time.perf_counter()
     while waiting and not asked:
         trial = waiting.popleft()
