@@ -63,7 +63,7 @@ def test_own_file_with_values_in_the_users_units(fedfreq, tmp_path):
         ("--epsilon inf", "No noise was added", None),
         ("--aggregation plain", "not masked", 1),
         ("--neighbours 2", "too few neighbours", 1),
-        ("--domain=", "taken from the data", 1),
+        ("--domain data", "taken from the data", 1),
     ],
 )
 def test_a_run_that_gives_something_up_says_so_first(fedfreq, tmp_path, option, words, epsilon):
@@ -105,7 +105,7 @@ def test_a_sketch_that_noise_drowns_says_so(users, hopeless):
         ("names --rows 60 --width 9000000", "at most 10,000,000 cells"),
         ("names --rounds 2000 --width 100", "lower --rounds"),
         ("names --users 900000000", "the data has"),
-        ("names --protocol rappor", "choose sketch, privkv"),
+        ("names --protocol rappor", "choose sketch, discovery, privkv"),
         ("names --estimator em", "choose bayes, median"),
         ("names --width 10 --target-error 0.1", "not both"),
         ("names --epsilom 1", "--epsilon"),

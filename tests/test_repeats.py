@@ -7,8 +7,7 @@ from pyarrow import parquet
 
 from benchmarks.questions import BY, LATENCY, TOTAL, population, truth
 from fedfreq.errors import InputError
-from fedfreq_simulations import run
-from fedfreq_simulations.comparing import compare
+from fedfreq_simulations import compare, run
 from fedfreq_strategies import FedFreq, decode
 
 QUICK = {"nodes": 4, "domain": range(60), "value_range": (0, 60_000)}

@@ -186,17 +186,16 @@ def test_central_noise_also_hides_the_count_from_the_check_against_wrapping():
 
 def test_what_a_simulation_releases_does_not_say_who_was_dealt_where(tmp_path):
     rows = {"item": ["a", "b"] * 50}
-    run(rows, tmp_path, nodes=6, rounds=2)
+    run(rows, tmp_path, **(options := {"nodes": 6, "rounds": 2, "domain": "data"}))
     hidden = json.loads((tmp_path / "simulation.json").read_text())
     released = (tmp_path / "run.json").read_text() + (tmp_path / "rounds/query.json").read_text()
     assert hidden["key"] not in released
     assert hidden["data"] not in released
     assert (
-        simulated.simulation_for(rows, Options(nodes=6, rounds=2), tmp_path).dropouts.key
-        == hidden["key"]
+        simulated.simulation_for(rows, Options(**options), tmp_path).dropouts.key == hidden["key"]
     )
     with pytest.raises(InputError, match="the data is not that of the saved run"):
-        run({"item": ["b", "a"] * 50}, tmp_path, nodes=6, rounds=2, resume=True)
+        run({"item": ["b", "a"] * 50}, tmp_path, resume=True, **options)
 
 
 def test_waiting_for_nodes_ends_with_a_clear_error(tmp_path):
