@@ -35,7 +35,10 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
 
     def reading(reader: Any) -> Any:
         sums = [past.sum for past in query.counted(rounds)]
-        if cohort is not None and "only" in inspect.signature(reader).parameters:
+        takes, own = inspect.signature(reader).parameters, query.options.own
+        if cohort is None and "target_error" in takes:
+            reader = partial(reader, target_error=own.get("target_error"))
+        if cohort is not None and "only" in takes:
             reader = partial(reader, only=cohort)
             sums = [past.sum for past in query.counted(query.rounds)]
         return reader(sums, statistic.counted(query.domain))

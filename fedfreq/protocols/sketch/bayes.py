@@ -24,9 +24,14 @@ _SAYS_NOTHING = (
 )
 
 
-def bayes(sums: Sums, domain: Domain, only: int | None = None) -> Estimate:
-    """Estimate the frequencies among all users, or ``only`` among those of one cohort."""
-    return estimate(decode(sums, domain, only), of_cohort(sums, only))
+def bayes(
+    sums: Sums, domain: Domain, only: int | None = None, target_error: float | None = None
+) -> Estimate:
+    """Estimate the frequencies among all users, or ``only`` among those of one cohort.
+
+    With a ``target_error``, the estimates are hedged against missing it.
+    """
+    return estimate(decode(sums, domain, only), of_cohort(sums, only), target=target_error or 0)
 
 
 def measure(sums: Sums, domain: Domain, only: int | None = None) -> Measured:
@@ -55,7 +60,9 @@ def measure(sums: Sums, domain: Domain, only: int | None = None) -> Measured:
     )
 
 
-def estimate(slots: Observations, asked: Sums, *, all_items: bool = True) -> Estimate:
+def estimate(
+    slots: Observations, asked: Sums, *, all_items: bool = True, target: float = 0.0
+) -> Estimate:
     """From (groups x items x slots,) observations of the counts in the rounds ``asked``.
 
     If they cover ``all_items``, the counters say what they add up to, which helps to learn priors.
@@ -63,7 +70,7 @@ def estimate(slots: Observations, asked: Sums, *, all_items: bool = True) -> Est
     counters, read, scale = _counters(asked)
     groups, facts = read.by_group(), read.bound_facts() | counters.facts()
     if not read.sketch.groups:
-        whole = _within(slots, read, scale, all_items)
+        whole = _within(slots, read, scale, all_items, target)
     else:
         each = [
             _within(_of_group(slots, index, group, all_items), group, scale, all_items)
@@ -102,12 +109,15 @@ def _guess(counters: Counters, slots: int, all_items: bool) -> Prior:
     return prior if all_items else replace(prior, mean_range=(0, prior.mean_range[1]))
 
 
-def _within(slots: Observations, read: Counters, scale: float, all_items: bool) -> Estimate:
+def _within(
+    slots: Observations, read: Counters, scale: float, all_items: bool, target: float = 0.0
+) -> Estimate:
     """The estimate for one group, or for everyone."""
     items = slots
     if read.sketch.values:
         items = _items(slots, read, all_items)
-    counts = unclipped(Counts.of(items, read.noise, read.sketch.slots_per_item), read)
+    counts = Counts.of(items, read.noise, read.sketch.slots_per_item, target * read.users)
+    counts = unclipped(counts, read)
     sd = np.sqrt(items.variance) * bool(read.noise or not read.sketch.dense)
     there = _detected(items, read)
 

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats
+from fedfreq.protocols.sketch.hedging import hedges
 from fedfreq.protocols.sketch.prior import Z95, Observations
 
 _SURELY_HELD = 0.01  # an interval leaves out 0 only if noise reaches the measurement so rarely
@@ -28,13 +29,19 @@ class Counts:
     above: Floats
 
     @classmethod
-    def of(cls, observed: Observations, noise: float = 0.0, slots: int = 1) -> Self:
+    def of(
+        cls, observed: Observations, noise: float = 0.0, slots: int = 1, target: float = 0.0
+    ) -> Self:
         """Posterior means, of counts that add up so many ``slots``, each with that much ``noise``.
 
-        A count is whole, so one that is all but certain is rounded.
+        A count is whole, so one that is all but certain is rounded. With a ``target`` error in users,
+        means without noise are hedged against missing it.
         """
         mean, variance = observed.moments()
         low, high = observed.interval()
+        if target and not noise:
+            mean += hedges(observed, target)
+            low, high = np.minimum(low, mean), np.maximum(high, mean)
         measured, sd = observed.measured, np.sqrt(observed.variance)
         low = np.where(measured < observed.tails.score(_SURELY_HELD) * sd, 0, low)
         if noise:  # limited translation (Efron and Morris, 1971)
