@@ -63,12 +63,14 @@ def test_a_vector_of_another_shape_or_type_is_not_coerced(vector):
         Residues.of(Layout(3, 8), vector)
 
 
-def test_a_mask_is_one_unbroken_aes_counter_stream():
-    mask = Residues(Layout(50_000, 64, wide=1))
-    mask.add_mask(bytes(16), 1)
-    # AES-128 of the zero block under the zero key.
-    assert mask.signed()[:2].tobytes().hex() == "66e94bd4ef8a2c3b884cfa59ca342b2e"
-    assert len(np.unique(mask.signed())) == 50_000
+def test_a_mask_is_one_unbroken_aes_counter_stream_however_long():
+    short, long = Residues(Layout(500, 64, wide=1)), Residues(Layout(50_000, 64, wide=1))
+    for mask in (short, long):
+        mask.add_mask(bytes(16), 1)
+    # AES-128 of block 2 under the zero key.
+    assert long.signed()[:2].tobytes().hex() == "0388dace60b6a392f328c2b971b2fe78"
+    assert (short.signed() == long.signed()[:500]).all()
+    assert len(np.unique(long.signed())) == 50_000
 
 
 def test_frozen_frame():

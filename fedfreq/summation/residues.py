@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from numpy.typing import NDArray
 
 from fedfreq.arrays import Ints
@@ -14,7 +15,9 @@ from fedfreq.errors import MalformedError
 # Masks are expanded this many bytes at a time, so that they are added from the cache.
 _CHUNK = 1 << 17
 _ZEROS = memoryview(bytes(_CHUNK))
-_COUNTER = modes.CTR(bytes(16))
+# AES-GCM encrypts with AES-CTR from counter 2. It starts faster, and runs at half the speed.
+_SHORT, _NONCE, _TAG_BYTES = 1 << 16, bytes(12), 16
+_COUNTER = modes.CTR(_NONCE + (2).to_bytes(4))
 _BIT_VALUES = np.array([[1 << bit] for bit in range(8)], np.uint8)
 
 
@@ -122,11 +125,27 @@ class Residues:
 
     def add_mask(self, seed: bytes, sign: int) -> None:
         """Add (sign 1) or subtract (sign -1) the AES-CTR stream of ``seed``, a word to a cell."""
-        stream = Cipher(algorithms.AES(seed), _COUNTER).encryptor()
         combine = np.add if sign > 0 else np.subtract
+        if short := self._short:
+            zeros, buffer, parts = short
+            AESGCM(seed).encrypt_into(_NONCE, zeros, None, buffer)  # nothing reads the tag
+            for cells, mask in parts:
+                combine(cells, mask, cells)
+            return
+        stream = Cipher(algorithms.AES(seed), _COUNTER).encryptor()
         for cells, zeros, mask in self._chunks:
             stream.update_into(zeros, self._buffer)
             combine(cells, mask, cells)
+
+    @cached_property
+    def _short(self) -> tuple[memoryview, bytearray, list[tuple[Any, Any]]] | None:
+        """For a short mask: its zero bytes, a buffer, and the cells beside their part of that."""
+        if (size := self._layout.mask_bytes) > _SHORT:
+            return None
+        buffer = bytearray(size + _TAG_BYTES)
+        starts = (self._wide, 0), (self._narrow, self._wide.nbytes)
+        parts = [(w, np.frombuffer(buffer, w.dtype, len(w), at)) for w, at in starts if len(w)]
+        return _ZEROS[:size], buffer, parts
 
     @cached_property
     def _buffer(self) -> bytearray:
