@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedfreq.data import builtin
 from fedfreq.domain import DISCOVER, FROM_DATA
 from fedfreq.errors import FedfreqError, InputError
+from fedfreq.flower_internals import is_simulation_grid
 from fedfreq.option import flag
 from fedfreq.results.folder import RUN, claimed
 from fedfreq.results.result import Result
@@ -76,8 +77,7 @@ def _absolute(name: str, given: str) -> Path:
 
 def _query(grid: Grid, settings: dict[str, Any], folder: Path) -> Result:
     began = time.perf_counter()
-    # Flower gives this grid to simulations alone. Nodes do not rely on the server's word.
-    simulating = type(grid).__name__ == "InMemoryGrid"
+    simulating = is_simulation_grid(grid)  # nodes do not rely on the server's word
     with claimed(folder, settings["resume"] is True):
         for name in ("data", "domain", "like"):
             if settings[name] not in ("", DISCOVER, FROM_DATA, *builtin.NAMES):
