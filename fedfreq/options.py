@@ -48,7 +48,10 @@ class Options:
         tuple, None, "Data", "Public lowest and highest value; others are clipped."
     )
     domain: str | None = _option(
-        str, None, "Data", "File that lists the possible items, or discover, or data."
+        str,
+        None,
+        "Data",
+        "File that lists the possible items. Without it, frequent ones are discovered.",
     )
     table: str | None = _option(str, None, "Data", "Which table deployed nodes read.")
     users: int | None = _option(int, None, "Data", "Draw this many users.", high=10**9)

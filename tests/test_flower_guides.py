@@ -29,14 +29,34 @@ def test_the_guide_lists_every_limit_with_its_default():
     assert {key.replace("-", "_"): json.loads(value) for key, value in rows} == asdict(Policy())
 
 
+def follow(flower, page, own):
+    """Run a page's bash blocks, with this test's ``own`` folder and ports in place of the page's."""
+    script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    script = re.sub("|".join(own), lambda found: str(own[found[0]]), script)
+    # The shell outlives a command that fails, so that its jobs are ended with it.
+    shell = f"trap 'echo ENDED $?; wait' EXIT; set -e; cd '{ROOT}'\n{script}"
+    guide = flower.start("shell", "bash", "-c", shell)
+    guide.wait_for("ENDED")
+    assert "ENDED 0" in guide.log, guide.log
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_run(tmp_path):
+    with Federation(tmp_path) as flower:
+        own = {"/tmp/tutorial": tmp_path / "tutorial", "8000": free_port()}
+        follow(flower, (ROOT / "docs/tutorial.md").read_text(), own)
+    found, deployed = (run_json(tmp_path / "tutorial" / out) for out in ("found", "deployed"))
+    assert (found["private"], found["protocol"]) == (True, "discovery")
+    assert found["items"] > 5
+    assert (deployed["trust_mode"], deployed["nodes_counted"]) == ("whole-noise", 3)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nginx"), reason="the guide's server needs nginx")
 def test_the_four_hospitals_commands_run_and_keep_strangers_out(tmp_path):
     page = (ROOT / "docs/deployment.md").read_text().partition("## Four hospitals")[2]
-    script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
     folder, inner, outer = tmp_path / "hospitals", free_port(), free_port()
     own = {"/tmp/hospitals": folder, "8000": inner, "8443": outer}
-    script = re.sub("|".join(own), lambda found: str(own[found[0]]), script)
 
     def status(port, path):
         trust = ssl.create_default_context(cafile=folder / "ca.crt")
@@ -45,11 +65,7 @@ def test_the_four_hospitals_commands_run_and_keep_strangers_out(tmp_path):
             return connection.getresponse().status
 
     with Federation(tmp_path) as flower:
-        # The shell outlives a command that fails, so that its jobs are ended with it.
-        shell = f"trap 'echo ENDED $?; wait' EXIT; set -e; cd '{ROOT}'\n{script}"
-        guide = flower.start("shell", "bash", "-c", shell)
-        guide.wait_for("ENDED")
-        assert "ENDED 0" in guide.log, guide.log
+        follow(flower, page, own)
         for info in (run_json(folder / out) for out in ("counts", "means", "ages", "quantiles")):
             assert (info["trust_mode"], info["nodes_counted"]) == ("roster", 4)
 

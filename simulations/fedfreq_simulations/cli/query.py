@@ -12,12 +12,14 @@ from fedfreq_simulations.cli.shared import progress_bar, with_options
 def run(
     data: Annotated[
         str,
-        typer.Argument(help="A CSV, TSV or Parquet file, or names, gaussian, power-law, linear."),
+        typer.Argument(
+            help="A CSV, Parquet, Excel or JSON Lines file, or names, gaussian, power-law, linear."
+        ),
     ],
     out: Annotated[Path, typer.Option(help="Folder for the results.")],
     **options: Any,
 ) -> None:
-    """Estimate each item's frequency and mean value, on simulated Flower nodes."""
+    """Estimate frequencies, means, totals or distributions privately, on simulated Flower nodes."""
     from fedfreq.options import built_in_options
 
     for name, option in built_in_options().items():  # a typo should not wait for other imports

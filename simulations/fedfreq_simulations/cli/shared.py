@@ -13,6 +13,19 @@ from fedfreq.option import flag
 
 F = TypeVar("F", bound=Callable[..., Any])
 _METAVARS = {int: "INTEGER", float: "NUMBER", str: "TEXT", tuple: "LOW HIGH", list: "A,B,C"}
+_USUAL = (
+    "user",
+    "item",
+    "value",
+    "value_range",
+    "domain",
+    "epsilon",
+    "statistic",
+    "by",
+    "groups",
+    "edges",
+    "nodes",
+)
 
 
 def with_options(*names: str, own: bool = False) -> Callable[[F], F]:
@@ -38,7 +51,9 @@ def with_options(*names: str, own: bool = False) -> Callable[[F], F]:
 def _parameters(names: tuple[str, ...], own: bool) -> Iterator[TyperOption]:
     from fedfreq.options import COMMON, built_in_options
 
-    for name, option in built_in_options().items():
+    known = built_in_options()
+    for name in dict.fromkeys((*_USUAL, *known)):
+        option = known[name]
         if (name in names or not names) if name in COMMON else own:
             yield TyperOption(
                 param_decls=[name, flag(name)],
@@ -47,7 +62,7 @@ def _parameters(names: tuple[str, ...], own: bool) -> Iterator[TyperOption]:
                 metavar=_METAVARS.get(option.kind),
                 help=option.help + f" ({', '.join(option.choices)})" * bool(option.choices),
                 show_default=str(option.default) if option.default else False,
-                rich_help_panel=option.group,
+                rich_help_panel="Usual options" if name in _USUAL else option.group,
             )
     if own:
         text = "An option of a protocol from outside fedfreq."
