@@ -21,7 +21,8 @@ from fedfreq.protocols.oracles.support import Support
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.tails import detected
 
-_MOST = 0.5
+_LEAST_VARIANCE = 1e-3  # keeps an exact measurement's weights finite
+_MOST = 0.5  # of the rows
 Counter = Callable[[Support, int, float], Floats]
 """(items,) counts, from the support of all inputs, the number of items, and all counts' sum."""
 
@@ -52,8 +53,11 @@ def _posterior(support: Support, items: int, total: float) -> Floats:
     held = max(total - others.clip(0).sum(), 1)
     doubt = math.sqrt(support.variance(others).sum())
     prior = Prior.over_counts(held / items, support.users, doubt / items)
-    observed = Observations(measured, support.variance(measured).clip(1e-3), prior)
-    return observed.learned(EM_STEPS).moments()[0].clip(0, support.users)
+    observed = Observations(measured, support.variance(measured).clip(_LEAST_VARIANCE), prior)
+    mean, variance = observed.learned(EM_STEPS).moments()
+    # The counts' sum is known, so each takes a part of the gap in proportion to its variance.
+    mean += (held - mean.sum()) * variance / (variance.sum() + doubt**2)
+    return mean.clip(0, support.users)
 
 
 def _estimate(

@@ -50,11 +50,12 @@ class Support:
 
     def unheld(self) -> Floats:
         """The chance of so much support or more, if nobody holds the input."""
-        hits, trials, base = self.reports.present, self.reports.trials, self.reports.base
+        hits, which = np.unique(self.reports.present, return_inverse=True)
+        trials, base = self._asked, self.reports.base
         # Crosstalk widens the distribution as fewer reports would.
         share = (1 - self._shared / self._terms[0]) if self._shared else 1.0
         tail = betainc((share * hits).clip(TINY), share * (trials - hits).clip(0) + 1, base)
-        return np.where(hits > 0, tail, 1)
+        return np.where(hits > 0, tail, 1)[which]
 
     @property
     def _asked(self) -> float:
