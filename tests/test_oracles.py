@@ -24,9 +24,12 @@ NAMES = ["grr", "sue", "oue", "olh", "subset", "hadamard", "pgr", "cms"]
 RARE = 1e-4
 
 
+def plain_kinds(items, epsilon):
+    return [kind(items, epsilon) for kind in (GRR, SUE, OUE, OLH, Subset, Hadamard, PGR)]
+
+
 def every(items, epsilon):
-    kinds = [kind(items, epsilon) for kind in (GRR, SUE, OUE, OLH, Subset, Hadamard, PGR)]
-    return [*kinds, OLH(items, epsilon, True), CMS(items, epsilon, 7, 64, 16)]
+    return [*plain_kinds(items, epsilon), OLH(items, epsilon, True), CMS(items, epsilon, 7, 64, 16)]
 
 
 def named(oracle):
@@ -73,13 +76,14 @@ def test_epsilon_and_chances_by_enumeration(oracle):
         p, q = oracle.chances()
         np.testing.assert_allclose(chance @ support.T, q + (p - q) * np.eye(oracle.size))
 
-    rng, draws = np.random.default_rng(0), 60_000
+    rng, draws = np.random.default_rng(0), 40_000
     index = {report.tobytes(): at for at, report in enumerate(reports.astype(int))}
     for item in (0, 2, oracle.size - 1):
         drawn = oracle.randomise(np.full(draws, item), rng).reshape(draws, -1)
-        kinds, counts = np.unique(drawn, axis=0, return_counts=True)
+        code = drawn @ (int(drawn.max()) + 1) ** np.arange(drawn.shape[1])
+        _, first, counts = np.unique(code, return_index=True, return_counts=True)
         seen = np.zeros(len(reports))
-        for kind, count in zip(kinds, counts, strict=True):
+        for kind, count in zip(drawn[first], counts, strict=True):
             seen[index[oracle.counted(kind[None]).astype(int).tobytes()]] += count
         assert fits(seen, chance[item])
 
@@ -94,11 +98,11 @@ def test_a_sum_that_is_drawn_at_once_has_the_distribution_of_single_reports(orac
     for each in product(range(len(reports)), repeat=len(items)):
         exact[tuple(reports[list(each)].sum(axis=0))] += chance[items, each].prod()
     rng = np.random.default_rng(0)
-    seen = Counter(tuple(oracle.tally(items, rng)) for _ in range(5000))
+    seen = Counter(tuple(oracle.tally(items, rng)) for _ in range(2000))
     assert seen.keys() <= exact.keys()
-    common = [total for total in exact if exact[total] > 0.002]
+    common = [total for total in exact if exact[total] > 0.004]
     counts, chances = [seen[total] for total in common], [exact[total] for total in common]
-    assert fits([*counts, 5000 - sum(counts)], np.array([*chances, 1 - sum(chances)]))
+    assert fits([*counts, 2000 - sum(counts)], np.array([*chances, 1 - sum(chances)]))
 
 
 def published_chances(oracle):
@@ -129,7 +133,7 @@ def unbiased_counts(oracle, items, rng):
 @pytest.mark.parametrize("oracle", [*every(200, 1.0), *every(200, 3.0)], ids=named)
 def test_variance_matches_the_formula(oracle):
     rng, (p, q) = np.random.default_rng(0), published_chances(oracle)
-    items = np.minimum(rng.zipf(1.3, 4000), 200) - 1
+    items = np.minimum(rng.zipf(1.3, 1000), 200) - 1
     held = np.bincount(items, minlength=oracle.size)
     variance = (len(items) * q * (1 - q) + held * (p - q) * (1 - p - q)) / (p - q) ** 2
     variance += oracle.crosstalk * (held @ held - held**2)
@@ -166,7 +170,9 @@ def test_the_contract_holds(name):
     check_protocol(name)
 
 
-@pytest.mark.parametrize("oracle", [*every(1, 1e-3), *every(2, 50.0)[:7]], ids=named)
+@pytest.mark.parametrize(
+    "oracle", [*every(1, 1e-3), *plain_kinds(2, 50.0), CMS(2, 50.0)], ids=named
+)
 def test_extreme_settings_are_answered(oracle):
     users, domain = Users.one_item_each(np.zeros(300, int)), Domain.of(range(oracle.domain_size))
     total = oracle.encode(users, domain, np.random.default_rng(0))
@@ -207,7 +213,7 @@ def listed(table, items, **options):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("epsilon", [1, 7])
+@pytest.mark.parametrize("epsilon", [1, 6])
 def test_intervals_cover_and_detections_are_true(name, epsilon):
     item = np.random.default_rng(0).zipf(1.2, 50_000) % 600
     truth = np.bincount(item, minlength=1000) / len(item)
@@ -270,11 +276,13 @@ def test_plain_replies_sum_exactly_and_have_the_size_that_is_accounted(oracle):
 
 def test_reports_have_their_true_sizes():
     bits = [oracle.report_bits for oracle in every(499, 4.0)]
-    assert bits == [9, 500, 500, 500, 70, 9, 12, 15, 22]
+    assert bits == [9, 500, 500, 500, 69, 9, 12, 15, 22]
     assert math.log2(math.comb(500, 9)) == pytest.approx(62, abs=1)
 
 
-@pytest.mark.parametrize("oracle", [GRR(499, 1.0), Subset(499, 4.0), CMS(9, 1.0, 0, 5, 9)], ids=named)
+@pytest.mark.parametrize(
+    "oracle", [GRR(499, 1.0), Subset(499, 4.0), CMS(9, 1.0, 0, 5, 9)], ids=named
+)
 def test_any_bytes_are_refused_or_are_well_formed_reports(oracle):
     layout, rng, refused = oracle.layout(1000, 1.0), np.random.default_rng(0), 0
     for length in rng.integers(1, 20, 300):

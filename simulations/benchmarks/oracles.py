@@ -66,7 +66,8 @@ d, epsilon, users = settings
 
 def multi(client, aggregator, *more, sized=True):
     def report(items):
-        return aggregator([client(x, d, epsilon, *more) for x in items], *[d] * sized, epsilon, *more)
+        reports = [client(x, d, epsilon, *more) for x in items]
+        return aggregator(reports, *[d] * sized, epsilon, *more)
     return report, lambda: None
 
 def plain(client, server):
@@ -98,13 +99,14 @@ def rate(report, finish):
     return users / (taken * users / sample + seconds(finish))
 
 def unary(optimal):
-    return multi(UE.UE_Client, UE.UE_Aggregator_MI, optimal, sized=False), pair("UE", use_oue=optimal)
+    first = multi(UE.UE_Client, UE.UE_Aggregator_MI, optimal, sized=False)
+    return first, pair("UE", use_oue=optimal)
 
 peers = {
     "grr": (multi(GRR.GRR_Client, GRR.GRR_Aggregator_MI), pair("DE")),
     "sue": unary(False),
     "oue": unary(True),
-    "olh": (multi(LH.LH_Client, LH.LH_Aggregator_MI), pair("LH", use_olh=True)),
+    "olh": (multi(LH.LH_Client, LH.LH_Aggregator_MI), pair("FastLH", k=200, use_olh=True)),
     "subset": (multi(SS.SS_Client, SS.SS_Aggregator_MI),),
     "hadamard": (hadamard(),),
     "cms": (sketch(),),

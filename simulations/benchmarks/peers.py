@@ -12,8 +12,9 @@ import numpy as np
 
 from fedfreq.arrays import Ints
 
-# pure-ldp needs an older xxhash, and imports the last two without declaring them.
-LDP_PEERS = ("multi-freq-ldpy==0.2.5", "pure-ldp==1.2.0", "xxhash<4", "scikit-learn", "statsmodels")
+# pure-ldp needs an older xxhash and NumPy, and imports the last two without declaring them.
+LDP_PEERS: tuple[str, ...] = ("multi-freq-ldpy==0.2.5", "pure-ldp==1.2.0", "xxhash<4", "numpy<2")
+LDP_PEERS += ("scikit-learn", "statsmodels")
 _BEFORE = """
 import json, sys, time, numpy
 array, settings = numpy.load(sys.argv[1]), json.loads(sys.argv[2])

@@ -12,6 +12,7 @@ import numpy as np
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import Domain
 from fedfreq.protocols.base import (
+    MAX_CELLS,
     PILOT,
     Ask,
     Cost,
@@ -37,6 +38,8 @@ _LEAST_EPSILON = 1e-6  # keeps p and q apart in floating point
 # Rarer noise than this would be lost to rounding, so a larger epsilon is not used up.
 _LARGEST_EPSILON = 25.0
 _AT_ONCE = 1 << 20  # entries of reports that are held in memory
+# Every node and every mask pays for each cell. An oracle may take so many, or so many an input.
+_CHEAP_CELLS, _CELLS_AN_INPUT = 1 << 21, 64
 _TRIES = 200  # reports that an attacker compares, where nothing is known of their structure
 
 Reports = Ints | Bools
@@ -125,6 +128,11 @@ class Oracle(KeyValueProtocol):
     def odds(self) -> float:
         """e^epsilon."""
         return math.exp(min(self.epsilon, _LARGEST_EPSILON))
+
+    @property
+    def most_cells(self) -> int:
+        """The largest ``width`` that is worth a shorter report or less variance."""
+        return min(max(_CELLS_AN_INPUT * self.size, _CHEAP_CELLS), MAX_CELLS - 1)
 
     def counted(self, reports: Reports) -> Ints:
         """(width,) the sum of reports such as ``randomise`` gives."""

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedfreq.arrays import Bools, Floats, Ints
-from fedfreq.protocols.base import MAX_CELLS
 from fedfreq.protocols.oracles import modular
 from fedfreq.protocols.oracles.base import Oracle
 
-# PGR takes the fewest cells whose variance is within this factor of the best, which it seeks among
-# so many cells for each input, or the least number if that is more.
-_NEAR_BEST, _CELLS_AN_INPUT, _LEAST_CELLS = 1.01, 64, 1 << 20
-_LARGEST_PRIME = 3200  # whose plane already has more than MAX_CELLS points
+_NEAR_BEST = 1.01  # PGR takes the fewest cells whose variance is within this factor of the best
+_LARGEST_PRIME = 3200  # whose plane already has more points than a vector has cells
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class PGR(Oracle):
     @cached_property
     def space(self) -> tuple[int, int]:
         """The field's prime, and the dimension. A line, of dimension 2, is randomised response."""
-        most = min(max(_CELLS_AN_INPUT * self.size, _LEAST_CELLS), MAX_CELLS - 1)
+        most = self.most_cells
         prime, dimension = np.meshgrid(
             modular.primes_to(_LARGEST_PRIME).astype(float), np.arange(3, most.bit_length() + 1)
         )

@@ -110,7 +110,8 @@ class OLH(Unary):
 
     @property
     def _fits(self) -> bool:
-        return self.buckets**2 < MAX_CELLS and self.buckets * (self._prime + 1) < MAX_CELLS
+        most = self.most_cells
+        return self.buckets**2 < most and self.buckets * (self._prime + 1) <= most
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,9 @@ class CMS(Oracle):
         return np.column_stack((function, noisy_bits(bucket, self.buckets, *self._bit, rng)))
 
     def counted(self, reports: Reports) -> Ints:
-        table = np.zeros((self.hashes, self.buckets), np.int64)
-        np.add.at(table, reports[:, 0], reports[:, 1:])
-        return _blocks(np.bincount(reports[:, 0], minlength=self.hashes), table)
+        start = reports[:, 0] * (1 + self.buckets)
+        user, bucket = reports[:, 1:].nonzero()
+        return np.bincount(np.append(start, start[user] + 1 + bucket), minlength=self.width)
 
     def tally(self, items: Ints, rng: np.random.Generator) -> Ints:
         if len(items) < self.hashes:
