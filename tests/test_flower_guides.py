@@ -30,7 +30,7 @@ def test_the_guide_lists_every_limit_with_its_default():
 
 
 def follow(flower, page, own):
-    """Run a page's bash blocks, with this test's ``own`` folder and ports in place of the page's."""
+    """Run a page's bash blocks, with the test's ``own`` folder and ports."""
     script = "".join(re.findall(r"^```bash\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
     script = re.sub("|".join(own), lambda found: str(own[found[0]]), script)
     # The shell outlives a command that fails, so that its jobs are ended with it.

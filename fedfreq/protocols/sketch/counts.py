@@ -34,8 +34,8 @@ class Counts:
     ) -> Self:
         """Posterior means, of counts that add up so many ``slots``, each with that much ``noise``.
 
-        A count is whole, so one that is all but certain is rounded. With a ``target`` error in users,
-        means without noise are hedged against missing it.
+        A count is whole, so one that is all but certain is rounded. With a ``target`` error in
+        users, means without noise are hedged against missing it.
         """
         mean, variance = observed.moments()
         low, high = observed.interval()

@@ -10,16 +10,14 @@ from fedfreq_simulations.cli.shared import progress_bar, with_options
 
 @with_options(own=True)
 def run(
-    data: Annotated[
-        str,
-        typer.Argument(
-            help="A CSV, Parquet, Excel or JSON Lines file, or names, gaussian, power-law, linear."
-        ),
-    ],
+    data: Annotated[str, typer.Argument()],
     out: Annotated[Path, typer.Option(help="Folder for the results.")],
     **options: Any,
 ) -> None:
-    """Estimate frequencies, means, totals or distributions privately, on simulated Flower nodes."""
+    """Estimate frequencies, means, totals or distributions privately, on simulated Flower nodes.
+
+    DATA is a CSV, Parquet, Excel or JSON Lines file, or names, gaussian, power-law or linear.
+    """
     from fedfreq.options import built_in_options
 
     for name, option in built_in_options().items():  # a typo should not wait for other imports
