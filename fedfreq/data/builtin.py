@@ -24,6 +24,8 @@ NAME_USERS = 15_000
 SYNTHETIC_USERS = 100_000
 SYNTHETIC_KEYS = 100
 MAX_CELLS = 500_000_000  # Users times keys, which bounds the time and memory of a draw.
+MAX_SYNTHETIC_USERS = 50_000_000  # Each takes about 30 bytes, beside 17 for each pair.
+MAX_REREAD_CELLS = 40_000_000  # Users times keys, where the pairs are read again as a table's rows.
 _BLOCK = 1 << 18  # Random numbers drawn at once, to keep the temporary arrays small.
 
 
@@ -58,6 +60,10 @@ def synthetic_users(
     keys = len(frequency)
     if users * keys > MAX_CELLS:
         raise InputError(f"users times keys is at most {MAX_CELLS:,}: lower --users or --keys")
+    if users > MAX_SYNTHETIC_USERS:
+        raise InputError(
+            f"a synthetic set has at most {MAX_SYNTHETIC_USERS:,} users: lower --users"
+        )
     # Synthetic data is no secret, so a faster generator than the cryptographic one will do.
     rng = np.random.Generator(np.random.SFC64(rng.integers(1 << 63, size=4)))
     expected = users * float(frequency.sum())
