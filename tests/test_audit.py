@@ -52,12 +52,13 @@ def test_no_built_in_protocol_is_refuted_and_the_audit_comes_near_its_claim(name
         ("sketch", {"trust_mode": "whole-noise", "adjacency": "add-remove"}),
         ("privkvm", {"variant": "adaptive"}),
         ("pckv", {"variant": "unary"}),
+        ("olh", {"aggregation": "plain"}),
     ],
 )
 def test_nor_are_their_other_forms(name, options):
     result = audit(name, epsilon=2, effort=0.03, seed=0, **options)
     assert not result.refuted, result
-    assert result.lower_bound > 0.7 * 2
+    assert max(case.lower_bound for case in result.cases if not case.pilot_only) > 0.7 * 2
 
 
 def test_the_claim_is_what_a_run_reports_and_not_what_was_allowed():

@@ -7,11 +7,15 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats
+from fedfreq.configs import RoundConfig
 from fedfreq_simulations.auditing.bounds import BATCH, Threshold, design_effect, lower_bound
-from fedfreq_simulations.auditing.neighbours import Candidate, candidates
-from fedfreq_simulations.auditing.observers import Game, observer_for
+from fedfreq_simulations.auditing.neighbours import Candidate, candidates, few_candidates
+from fedfreq_simulations.auditing.observers import Game, Observer
+from fedfreq_simulations.auditing.reports import ReportObserver
 from fedfreq_simulations.auditing.scenarios import Exposure
+from fedfreq_simulations.auditing.sums import NoiseObserver
 
+_LONG = 5000  # cells
 _SHORTLIST = 2  # pairs by each measure of distance
 _LEAST_TRIAL_WORK = 10  # sorting and counting a trial's scores
 _CHUNK_WORK = 2_000_000  # bounds the memory
@@ -50,8 +54,14 @@ class Distinguisher:
         rounds, domain = exposure.rounds, exposure.domain
         bound = max(config.protocol.facts().get("max_items") or 1 for config in rounds)
         adding = exposure.adjacency == "add-remove"
-        users = [*candidates(domain, bound, rng), *[None] * adding]
-        observers = [observer_for(config)(config, domain, users, rng, effort) for config in rounds]
+        # Many long reports are needed to learn one user's mean vector.
+        long = any(
+            each.protocol.local and not each.protocol.one_hot and each.protocol.length > _LONG
+            for each in rounds
+        )
+        people = few_candidates(domain) if long else candidates(domain, bound, rng)
+        users = [*people, *[None] * adding]
+        observers = [_observer_for(config)(config, domain, users, rng, effort) for config in rounds]
         distances = np.sum([observer.distances() for observer in observers], axis=0)
         firsts, seconds = np.triu_indices(len(users), 1)
         if adding:
@@ -99,3 +109,9 @@ class Distinguisher:
         for done in range(0, batches, step):
             trials = min(step, batches - done) * BATCH
             yield np.sum([game.play(trials) for game in self.games], axis=0)
+
+
+def _observer_for(config: RoundConfig) -> type[Observer]:
+    protocol = config.protocol
+    by_noise = protocol.noise() is not None and protocol.moves(config.adjacency)
+    return NoiseObserver if by_noise else ReportObserver

@@ -75,6 +75,12 @@ def candidates(domain: Domain, bound: int, rng: np.random.Generator) -> list[Can
     return list(dict.fromkeys(found))
 
 
+def few_candidates(domain: Domain) -> list[Candidate]:
+    """The least that shows both the randomiser and the contribution bound."""
+    last = _size(domain) - 1
+    return [Candidate((0,)), Candidate((last,), -1.0), Candidate((1, 2)[:last])]
+
+
 def background(domain: Domain, single_item: bool, count: int, rng: np.random.Generator) -> Users:
     """The other users of a query. Their values are all -1, which takes learnt means to an end."""
     size = _size(domain)

@@ -39,8 +39,8 @@ def audit(
 ) -> Audit:
     """Try to refute a protocol's privacy claim, and with ``out`` write audit.json there.
 
-    ``options`` are epsilon, delta, adjacency, trust_mode, seed and the protocol's own. ``effort``
-    multiplies the trials. Without a seed one is drawn, and recorded.
+    ``options`` are epsilon, delta, adjacency, aggregation, trust_mode, seed and the protocol's own.
+    ``effort`` multiplies the trials. Without a seed one is drawn, and recorded.
     """
     if isinstance(protocol, type):
         protocol = f"{protocol.__module__}:{protocol.__qualname__}"

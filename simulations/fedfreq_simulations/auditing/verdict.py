@@ -70,7 +70,8 @@ class Audit:
     def as_json(self) -> dict[str, Any]:
         options = self.options
         asked = {
-            name: getattr(options, name) for name in ("epsilon", "delta", "trust_mode", "seed")
+            name: getattr(options, name)
+            for name in ("epsilon", "delta", "aggregation", "trust_mode", "seed")
         }
         own = {name: options.as_json()[name] for name in options.own}
         return {
