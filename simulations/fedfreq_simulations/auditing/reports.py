@@ -12,7 +12,7 @@ from fedfreq_simulations.auditing.bounds import BATCH
 from fedfreq_simulations.auditing.observers import Game, Observer
 
 # What a trial costs, in draws of one cell's noise. Only the number of trials depends on these.
-_CALL, _CELL, _INDEX = 600, 0.2, 4
+_CALL, _CELL, _INDEX = 600, 0.2, 15
 # The users whose mean vector ranks the candidates, and fits a pair's weights.
 _RANKING_USERS, _FITTING_USERS, _FEWEST_USERS = 10_000, 100_000, 1000
 _EASY_CELLS = 1000  # whatever the effort, one-hot reports get those users for every so many cells

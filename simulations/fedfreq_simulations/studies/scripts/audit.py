@@ -12,17 +12,18 @@ from fedfreq_strategies.collection import Progress
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FULL, _QUICK = ((0.5, 1.0, 2.0, 4.0), 0.25), ((2.0,), 0.005)  # epsilons, and effort
+# The effort at each epsilon. A smaller epsilon needs more trials for the same relative error.
+_FULL, _QUICK = {1.0: 1.0, 2.0: 0.25, 4.0: 0.1}, {2.0: 0.005}
 
 
 def rows(quick: bool, inputs: Mapping[str, Path], progress: Progress) -> Iterator[Row]:
     from fedfreq_simulations.auditing.running import audit
 
-    epsilons, effort = _QUICK if quick else _FULL
-    points = list(product(BUILT_IN, epsilons))
+    efforts = _QUICK if quick else _FULL
+    points = list(product(BUILT_IN, efforts))
     for number, (name, epsilon) in enumerate(points):
         progress(f"{name} at epsilon {epsilon:g}", number / len(points))
-        result = audit(name, epsilon=epsilon, effort=effort, seed=number)
+        result = audit(name, epsilon=epsilon, effort=efforts[epsilon], seed=number)
         main = (case for case in result.cases if not case.pilot_only)
         weakest, *_, best = sorted(main, key=lambda case: case.lower_bound)
         yield {
