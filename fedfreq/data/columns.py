@@ -118,7 +118,9 @@ class Columns:
         raise InputError(f"there is no column {given} for {flag(part)} among {_listed(header)}")
 
     def _check(self, found: dict[str, int], header: Sequence[str]) -> None:
-        if not (found if self.pooled else "item" in found):
+        if self.pooled and not found:
+            raise InputError(f"none of {_listed(header)} is used: name one with --user or --value")
+        if not (self.pooled or "item" in found):
             raise InputError(
                 f"none of {_listed(header)} is called item or key: name the column with --item, "
                 "or give its number if there is no header"

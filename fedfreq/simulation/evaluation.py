@@ -108,7 +108,7 @@ def column_errors(answer: Answer, truth: Truth) -> dict[str, float | None]:
 
 
 def _held(true: Floats, low: Floats, high: Floats) -> float | None:
-    slack = 1e-12 * np.maximum(np.abs(true), 1)
+    slack = 1e-9 * np.maximum(np.abs(true), 1)  # for rounding
     return float(np.mean((low <= true + slack) & (true <= high + slack))) if len(true) else None
 
 

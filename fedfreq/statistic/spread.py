@@ -133,6 +133,8 @@ class Spread:
 
         It is Fieller's limit for a ratio. Those whom the bound took have the ``worst`` value.
         """
+        origin = value.min(axis=1)  # squares of values far from 0 would lose their differences
+        value, worst = value - origin[:, None], worst - origin
         (users, noise), shaped = self.holders, value.reshape(self.fine.shape)
         weighted, whole = (shaped * self.variance).sum(axis=-1), self.variance.sum(axis=-1)
         own = (shaped**2 * self.variance).sum(axis=(1, 2)) - (weighted**2 / self._both[..., 0]).sum(
@@ -152,7 +154,9 @@ class Spread:
         )
         a, b = users**2 - self._z**2 * noise, total * users - self._z**2 * shared
         root = np.sqrt((b**2 - a * (total**2 - self._z**2 * own)).clip(0))
-        return np.where((a > 0) & (users > 0), (b + side * root) / a.clip(TINY), side * np.inf)
+        return np.where(
+            (a > 0) & (users > 0), origin + (b + side * root) / a.clip(TINY), side * np.inf
+        )
 
     def _surplus(self, level: float) -> tuple[Floats, Floats]:
         """(rows, bins + 1) the users before each bin less ``level`` of all, and its error."""

@@ -13,6 +13,7 @@ from fedfreq.results.views import Row, ends
 from fedfreq_simulations.report.drawing import COLOURS, drawable, number, save, styled
 
 _ACROSS, _WIDTH = 4, 2.5  # panels, and the inches of each
+_STAGGER = 0.08  # of a panel's height, between the labels of neighbouring quantiles
 _GREY = "#999999"
 _MOST_GROUPS, _MOST_HISTOGRAMS, _TICKS = 24, 16, 5
 
@@ -57,7 +58,8 @@ def by_item(rows: Sequence[Row], items: Sequence[str], side: str, folder: Path) 
             axes.set_title(title, y=1)
             axes.xaxis.set_major_locator(MaxNLocator(3))
             axes.xaxis.set_major_formatter(FuncFormatter(number))
-        figure.supxlabel(f"{side}, with 95% intervals", fontsize=9)
+        truth = "; the tick is the truth" * (f"true_{side}" in rows[0])
+        figure.supxlabel(f"{side}, with 95% intervals{truth}", fontsize=9)
         return save(figure, folder, f"{side}-by-item")
 
 
@@ -75,7 +77,7 @@ def histograms(
         for axes, key, title in zip(panels, keys, titles, strict=True):
             marks = [row for row in quantiles if (row["item"], row.get("group", "")) == key]
             _histogram(axes, each[key], marks)
-            axes.set_title(title, y=1.1)
+            axes.set_title(title, y=1.16)
         figure.supylabel("share of the holders", fontsize=9)
         return save(figure, folder, "histograms")
 
@@ -86,7 +88,7 @@ def _histogram(axes: Axes, bars: Sequence[Row], quantiles: Sequence[Row]) -> Non
     share, low, high = ([bar[name] for bar in bars] for name in ("share", "low", "high"))
     axes.stairs(share, place, fill=True, color=COLOURS[0], alpha=0.45)
     axes.vlines(place[:-1] + 0.5, low, high, color=COLOURS[0], linewidth=1)
-    for row in (row for row in quantiles if row["value"] is not None):
+    for step, row in enumerate(row for row in quantiles if row["value"] is not None):
         at = float(
             np.interp(
                 row["value"],
@@ -97,7 +99,7 @@ def _histogram(axes: Axes, bars: Sequence[Row], quantiles: Sequence[Row]) -> Non
         axes.axvline(at, color=COLOURS[1], linewidth=0.9)
         axes.text(
             at,
-            1,
+            1 + _STAGGER * (step % 2),
             f"{100 * row['quantile']:g}%",
             color=COLOURS[1],
             size=7,
