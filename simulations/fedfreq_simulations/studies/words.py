@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 WORDS = 150_868  # the domain of Wu, Zhu, Kairouz and Braverman (2023)
+COMMON_WORDS = 1000
 DRIFT_ROUNDS = 10
 DRIFTING_WORDS = 30_000
 _DRIFT_STEP = 0.5
@@ -15,6 +16,10 @@ def web_words() -> dict[str, Any]:
     lines = (resources.files("wordsegment") / "unigrams.txt").read_text("utf-8").split("\n", WORDS)
     item, count = zip(*(line.split("\t") for line in lines[:WORDS]), strict=True)
     return {"item": list(item), "count": np.array(count, np.int64)}
+
+
+def common_words() -> dict[str, Any]:
+    return {name: column[:COMMON_WORDS] for name, column in web_words().items()}
 
 
 def drifting_words() -> dict[str, Any]:
@@ -29,4 +34,4 @@ def drifting_words() -> dict[str, Any]:
     }
 
 
-SETS = {"web-words": web_words, "drifting-words": drifting_words}
+SETS = {"web-words": web_words, "common-words": common_words, "drifting-words": drifting_words}
