@@ -49,6 +49,7 @@ class Setting:
     pilot_asks_all:     a pilot asks the users of every cohort, so its cost adds to theirs
     groups, tiers:      how many values ``Users.group`` and ``Users.tier`` take: 0 and 1 if unused
     masked:             vectors travel whole under masks, so a short report saves no bytes
+    measured:           the items are a statistic's cells, which are read through ``measure``
     """
 
     options: SimpleNamespace
@@ -61,6 +62,7 @@ class Setting:
     groups: int = 0
     tiers: int = 1
     masked: bool = False
+    measured: bool = False
 
 
 @dataclass(frozen=True)
@@ -248,6 +250,11 @@ class Protocol(ABC):
     @abstractmethod
     def length(self) -> int:
         """Cells in a vector, cell 0 included."""
+
+    @property
+    def most_asks(self) -> int:
+        """The most rounds like this one in which a cohort may be asked."""
+        return 1
 
     @property
     def work(self) -> int:

@@ -103,6 +103,8 @@ def _builtin(
     domain = builtin.domain(name, options.keys)
     if options.value_range and not (domain.has_values and options.value_range == (-1, 1)):
         raise InputError(f"--value-range is for files, not for the built-in {name}")
+    own_list = listing in (None, name, FROM_DATA)
+    as_drawn = own_list and not (options.statistic or options.pooled)
     if name == "names":
         users = Users.one_item_each(np.arange(len(domain)))
         users = replace(users, count=builtin.first_names()[1])
@@ -110,6 +112,11 @@ def _builtin(
         frequency, mean = builtin.shape(name, len(domain))
         domain = domain if columns.value is None else Domain(domain.items)
         size = options.users or builtin.SYNTHETIC_USERS
+        if not as_drawn and size * len(domain) > builtin.MAX_REREAD_CELLS:
+            raise InputError(
+                f"with --domain, --statistic or --item none, users times keys is at most "
+                f"{builtin.MAX_REREAD_CELLS:,}: lower --users or --keys"
+            )
         users = builtin.synthetic_users(frequency, mean if domain.has_values else None, size, rng)
     dataset = Dataset(
         domain,
@@ -118,11 +125,9 @@ def _builtin(
         cleaning=Cleaning(rows=len(users.item)),
         in_random_order=name != "names",
     )
-    if listing in (None, name, FROM_DATA) and not (options.statistic or options.pooled):
+    if as_drawn:
         return dataset
-    listed = (
-        domain if listing in (None, name, FROM_DATA) else _listed(listing, None, options.encoding)
-    )
+    listed = domain if own_list else _listed(listing, None, options.encoding)
     return _within(dataset, Domain((ALL,)) if options.pooled else listed, options)
 
 

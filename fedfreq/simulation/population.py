@@ -163,7 +163,9 @@ def _dealt(
         entries = np.array([len(rows) for rows, _ in hands])
         rows, counts = map(np.concatenate, zip(*hands, strict=True))
         del hands
-        dealt = replace(replace(users, count=None).take(rows), count=counts)
+        dealt = replace(users, count=None).take(rows)
+        del rows
+        dealt = replace(dealt, count=counts.astype(np.int64))
     if count is not None:  # The users of one row are now apart, and each needs a key.
         dealt = replace(dealt, key=np.arange(len(dealt), dtype=np.uint64))
     return dealt, entries

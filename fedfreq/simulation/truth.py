@@ -1,6 +1,6 @@
 """The true answer to a simulation's question, in the order of its estimate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from fedfreq.users import Users
 
 
 def true_answer(
-    counted: Sequence[Users],
+    counted: Iterable[Users],
     domain: Domain,
     estimate: Estimate,
     bound: int | None,
@@ -23,7 +23,7 @@ def true_answer(
 ) -> Truth:
     if domain.listed and domain.statistic == FREQUENCY and not domain.groups:
         return Truth.of(counted, len(domain), bound)
-    rows, groups = _joined(counted), domain.groups or 1
+    rows, groups = _joined(list(counted)), domain.groups or 1
     listed = len(domain) if estimate.items is None else len(estimate.items)
     item = rows.item if estimate.items is None else _found_first(rows, estimate.items)
     group = np.zeros(len(rows), np.int64) if rows.group is None else rows.group

@@ -9,13 +9,14 @@ import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.configs import RoundConfig, SetUp, field_values
-from fedfreq.domain import Domain
+from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.options import Options
 from fedfreq.privacy.amplification import MaskedRound
 from fedfreq.privacy.guarantee import Guarantee
 from fedfreq.privacy.noise import draw
 from fedfreq.protocols.base import PILOT, Cost, RoundSum, Setting
+from fedfreq.protocols.limits import check_kept
 from fedfreq.randomness import generator
 from fedfreq.statistic import statistic_of
 from fedfreq.summation import Cohort
@@ -168,6 +169,7 @@ class Query:
             groups=self.domain.groups,
             tiers=1 if self.about.get("single_item") else statistic.tiers,
             masked=options.aggregator.hides_vectors,
+            measured=self.domain.statistic != FREQUENCY,
         )
 
     def next_round(self) -> Round | None:
@@ -175,6 +177,8 @@ class Query:
         ask = options.protocol_class.next_round(self.setting, [past.sum for past in self.rounds])
         if ask is None:
             return None
+        if ask.cohort == 0:
+            check_kept(self.setting.cohorts * ask.protocol.most_asks, ask.protocol.length)
         cohort = self.threat_model(ask.cohort)
         most_users = options.node_users and options.node_users * cohort.size
         part = "pilot" if ask.cohort == PILOT else "rest"

@@ -1,7 +1,7 @@
 """Runs a query on a simulated fleet, and holds its result against the truth."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from .query import Query, Round, nodes_in
 from .repeating import sized
 from .saved import check_same_options, load_query
 from .strategy import FedFreq
+
+_PIECE = 1 << 23  # users and pairs that are counted at once, so that no copy holds them all
 
 
 def options_for(data: Any, settings: Mapping[str, Any], out: Any) -> Options:
@@ -109,10 +111,13 @@ def collect(
 
 def counted_users(
     simulation: Simulation, rounds: Sequence[Round], fake: bool = False
-) -> list[Users]:
+) -> Iterator[Users]:
     """The honest users in the sums of ``rounds``, or else the fake ones, each once."""
-    parts = {past.config.part for past in rounds}
-    return simulation.asked("rest" if parts == {"rest"} else "all", nodes_in(rounds), fake=fake)
+    part = "rest" if {past.config.part for past in rounds} == {"rest"} else "all"
+    nodes, users = nodes_in(rounds), simulation.population.users
+    pieces = 1 + (len(users) + len(users.item)) // _PIECE
+    for some in np.array_split(nodes, min(pieces, len(nodes))):
+        yield from simulation.asked(part, some, fake=fake)
 
 
 def add_truth(result: Result, simulation: Simulation, query: Query) -> None:

@@ -50,6 +50,10 @@ class PrivKVM(PrivKV):
         ):
             raise ValueError("each key needs one dummy mean from -1 to 1")
 
+    @property
+    def most_asks(self) -> int:
+        return 1 if self.variant == "virtual" else self.passes
+
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Self]]) -> Ask[Self] | None:
         variant = "real" if setting.options.variant == "auto" else setting.options.variant
