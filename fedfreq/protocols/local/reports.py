@@ -73,7 +73,11 @@ class Reports(Generic[K]):
 
     def _noise_warning(self) -> list[str]:
         protocol, counts = self.passes[0]
-        advice = None if _says_something(counts) else protocol.too_noisy(counts)
+        if _says_something(counts) or (self.side and self.side.mostly_outside):
+            return []  # in the second case the list is the cause, and has a warning of its own
+        advice = protocol.too_noisy(counts)
+        if advice and self.side and self.side.may_be_mostly_outside:
+            advice += ", unless the rows are outside the domain"
         return [f"These results say almost nothing: {advice}."] if advice else []
 
 

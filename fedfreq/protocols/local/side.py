@@ -14,6 +14,7 @@ SIDE_SHARE = 0.04
 # A user draws one of their rows. It is sound, outside the domain, or without a value. A user who
 # lacks a value in another row says so in place of "sound".
 _SOUND, _OUTSIDE, _MISSING, _MISSING_ELSEWHERE = range(ANSWERS := 4)
+_MOST = 0.5
 _LEAST = 1e-9  # guards against division by zero
 
 
@@ -46,6 +47,15 @@ class SideAnswers(Responses):
             for flag, index in self._flags.items()
             if self._share(index) > NOTABLE and self.score(index) > CLEAR
         ]
+
+    @property
+    def mostly_outside(self) -> bool:
+        """Whether most rows are clearly outside the domain."""
+        return self._inside < _MOST
+
+    @property
+    def may_be_mostly_outside(self) -> bool:
+        return self.most(_OUTSIDE) > _MOST
 
     def valued(self) -> float:
         """The likely share of a key's holders who have a value."""
