@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
-from fedfreq.protocols.base import PILOT, Estimate, Estimator, RoundSum
+from fedfreq.protocols.base import PILOT, Estimate, Estimator, Protocol, RoundSum
 from fedfreq.protocols.checks import violations
 
 FEWEST_COHORTS = 5  # with fewer, the median cohort is too poor a yardstick
-# A cohort's largest error is within this many times the median cohort's, even with Laplace noise
-# on few items, in all but a few cohorts of a hundred. Losing one costs only its users.
+# One normal error passes this many times its median size in 4 cohorts of 100, and the largest of
+# many items' errors hardly ever. Losing an honest cohort costs only its users.
 _FAR = 3.0
 _ROUNDING = 1e-6  # users
 
@@ -28,7 +29,8 @@ def robust(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     pulls no count more than _FAR times as far as an honest one does. A pilot has nothing to be
     compared with, and is never read.
     """
-    kind, cohorts = type(sums[-1].protocol), defaultdict(list)
+    kind: type[Protocol] = type(sums[-1].protocol)
+    cohorts = defaultdict(list)
     for ended in sums:
         cohorts[ended.cohort].append(ended)
     cohorts.pop(PILOT, None)
@@ -77,7 +79,7 @@ def _near_median(
     return {cohort for cohort, is_near in zip(readings, near, strict=True) if is_near}
 
 
-def _shares(estimate: Estimate) -> Any:
+def _shares(estimate: Estimate) -> Floats:
     """Each item's holders and, with values, the sum of their values, as shares of the users."""
     sums = [] if estimate.mean is None else [estimate.frequency * estimate.mean]
     return np.nan_to_num(np.concatenate([estimate.frequency, *sums]))

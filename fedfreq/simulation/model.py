@@ -119,7 +119,7 @@ class Shard:
             self.domain,
             group,
             self.poisoning,
-            self.fakes and self.fakes.users_at(node),
+            self.fakes.users_at(node) if self.fakes else None,
         )
 
 

@@ -1,7 +1,7 @@
 """Fake users in a simulation, after Cao, Jia and Gong (2021) and Wu, Cao, Jia and Gong (2022)."""
 
-import csv
 import pkgutil
+import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -12,6 +12,7 @@ import numpy as np
 from fedfreq.arrays import Ints
 from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import InputError
+from fedfreq.option import entries
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate, Protocol
 from fedfreq.simulation.evaluation import Truth
@@ -129,12 +130,9 @@ def _attack_named(name: str) -> Attack:
 
 
 def _positions(targets: str, domain: Domain) -> Ints:
-    """``targets`` is one line of CSV, so an item with a comma goes in double quotes."""
-    try:
-        wanted = dict.fromkeys(next(csv.reader([targets], skipinitialspace=True)))
-    except csv.Error:
-        raise InputError("--targets takes one line of items, with commas between them") from None
+    if not (wanted := dict.fromkeys(entries(targets))):
+        raise InputError("--targets takes one or more items, with commas between them")
     found = {item: place for place, item in enumerate(domain.items) if item in wanted}
     for item in (item for item in wanted if item not in found):
-        raise InputError(f"the target {item!r} is not in the domain")
+        raise InputError(f"the target {reprlib.repr(item)} is not in the domain")
     return np.array(list(found.values()), np.int64)

@@ -24,7 +24,7 @@ from fedfreq_strategies.query import Query, Round
 
 
 def run(data: Any, **options: Any) -> Result:
-    """Like `fedfreq_simulations.run`, without files."""
+    """Like `fedfreq_simulations.run`, without files. With no `domain`, the data gives the list."""
     simulation = Simulation(data, Options.of(options))
     return read(simulation, collect(simulation)).checked()
 

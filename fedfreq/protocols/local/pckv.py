@@ -27,7 +27,6 @@ from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local import sizes
 from fedfreq.protocols.local.counts import KeyCounts, KeyValueProtocol, is_whole, ratio, scattered
 from fedfreq.protocols.local.reports import Reports
-from fedfreq.protocols.local.response import Responses
 from fedfreq.protocols.local.side import side_share
 from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.workload import Workload
@@ -242,9 +241,9 @@ class PCKV(KeyValueProtocol):
         self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
     ) -> Ints:
         """A response names one target with "+1". A unary report does so for all of them, and shows
-        other keys at random until it has as many as an honest holder's. The pilot is left alone."""
+        other keys at random until it has as many as an honest holder's."""
         if self.variant == "sizes":
-            return self.encode(Users.one_item_each(np.full(fakes, targets[0])), domain, rng)
+            return self.faked(fakes, sizes.crafted(fakes, self.domain_size))
         if self.variant == "response":
             return self.faked(fakes, scattered(fakes, targets, self.cells, rng))
         others = self.keys * self.chances()[1] + self._gains()[0] * self.bound - len(targets)
@@ -255,9 +254,7 @@ class PCKV(KeyValueProtocol):
 
     def key_violations(self, total: Ints, chance: float) -> Iterator[str]:
         if self.variant == "sizes":
-            pilot = Responses(total[1 : 1 + self.cells], self.epsilon)
-            if implausible(pilot.seen, pilot.users, 0, pilot.base + pilot.gain, chance):
-                yield "the users' answers agree more than their noise allows"
+            yield from sizes.violations(total[1 : 1 + self.cells], self.epsilon, chance)
             return
         yield from super().key_violations(total, chance)
         # Given the pair that a user drew, a unary report's keys are shown independently.

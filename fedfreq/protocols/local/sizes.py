@@ -1,13 +1,14 @@
 """PCKV's pilot: a contribution histogram by randomised response, and the bound that follows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, RoundSum
+from fedfreq.protocols.binomial import implausible
 from fedfreq.protocols.bounding import best_bound
 from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.local.response import Responses, respond
@@ -32,6 +33,19 @@ def tops(keys: int) -> Ints:
 def encode(users: Users, keys: int, epsilon: float, rng: np.random.Generator) -> Ints:
     top = tops(keys)
     return respond(np.searchsorted(top, users.sizes), len(top), epsilon, rng)
+
+
+def crafted(fakes: int, keys: int) -> Ints:
+    """(bins,) fake users all claim the most pairs: a higher bound scales up their later reports."""
+    top = tops(keys)
+    return fakes * (np.arange(len(top)) == len(top) - 1)
+
+
+def violations(seen: Ints, epsilon: float, chance: float) -> Iterator[str]:
+    """The tampering check of the (bins,) answers."""
+    pilot = Responses(seen, epsilon)
+    if implausible(seen, seen.sum(), pilot.base, pilot.base + pilot.gain, chance):
+        yield "the users' answers agree more than their noise allows"
 
 
 def histogram(sums: Sequence[RoundSum[Any]], keys: int, users: float) -> Histogram:
