@@ -59,3 +59,13 @@ def fatal_on_third_call(sums, domain):
     if calls.read_text() == "...":
         os._exit(9)
     return exact(sums, domain)
+
+
+def l1_error(result):
+    return np.abs(result.estimate.frequency - result.truth.frequency).sum()
+
+
+@dataclass(frozen=True)
+class Thresholded(Histogram):
+    def facts(self):
+        return {"threshold": 42.0}

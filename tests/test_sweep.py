@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from fedfreq.errors import InputError
 from fedfreq.options import Options
@@ -90,7 +92,7 @@ def test_cases_that_differ_only_in_the_estimator_size_their_own_queries():
 def test_a_masked_trial_is_the_run_of_its_seed_and_skipping_masks_keeps_the_costs():
     study = {"seed": 5, "fixed": SMALL | {"estimator": "median"}, "axes": {"masks": [True, False]}}
     masked, skipped = sweep(study, "out").table.to_pylist()
-    info = run(**SMALL, estimator="median", seed=5).info
+    info = run(**SMALL, domain="data", estimator="median", seed=5).info
     assert masked["max_error"] == info["simulation"]["error"]["max_error"]
     assert skipped["upload_bytes_per_node"] == info["upload_bytes_per_node"]
     neighbours = info["round_details"][0]["cohort"]["neighbours"]
@@ -168,7 +170,7 @@ def test_a_folder_keeps_its_study():
     with pytest.raises(InputError, match="other data"):
         sweep(study, "out", resume=True)
     assert Path("out/results.parquet").read_bytes() == kept
-    run(**SMALL, estimator="median", out="ran")
+    run(**SMALL, domain="data", estimator="median", out="ran")
     with pytest.raises(InputError, match=r"already holds run\.json"):
         sweep(study, "ran")
 
@@ -264,3 +266,114 @@ def test_error_profile_by_hand():
     assert [found[band.format("mean")] for band in bands] == [1, 0, 0.25]
     exact = errors(Estimate(10, np.array([0.1 + 0.2])), Truth(10, np.array([0.3]), None))
     assert exact["max_error"] == exact["mse_frequency"] == 0
+
+
+def test_a_study_has_its_own_metrics():
+    study = {
+        "keep-estimates": True,
+        "fixed": SMALL,
+        "axes": {"estimator": ["median", "bayes"]},
+        "metrics": {"l1-error": "sweep_parts:l1_error", "items": lambda result: len(result.domain)},
+        "figures": [{"x": "epsilon", "y": "l1-error"}],
+    }
+    result = sweep(study, "out")
+    estimates = result.estimates().to_pandas()
+    gaps = (estimates["frequency"] - estimates["true_frequency"]).abs()
+    assert result.table["l1_error"].to_pylist() == pytest.approx(
+        gaps.groupby(estimates["point"]).sum().tolist()
+    )
+    assert result.table["items"].to_pylist() == [62, 62]
+    assert result.summary()[0][-2:] == ["l1 error", "items"]
+    with pytest.raises(InputError, match="another study"):
+        sweep(study | {"metrics": {"l1-error": "builtins:id"}}, "out", resume=True)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "said"),
+    [
+        ({"bias": "sweep_parts:l1_error"}, "needs a name that is no column"),
+        ({"mine": "sweep_parts:absent"}, "cannot load the metric"),
+        ({"mine": 3}, "must be a function"),
+    ],
+)
+def test_a_bad_metric_stops_the_study(metrics, said):
+    with pytest.raises(InputError, match=said):
+        Study.read({"fixed": SMALL, "metrics": metrics})
+
+
+def test_a_metric_that_gives_no_number_fails_its_row():
+    result = sweep({"fixed": SMALL, "metrics": {"mine": lambda result: [1, 2]}}, "out")
+    assert "must return one number" in result.failures[0]
+
+
+def test_users_a_node_grow_the_population_with_the_rounds():
+    fixed = {"data": "linear", "keys": 3, "protocol": "privkv", "estimator": "mle"}
+    cases = [{"cohort-size": 4, "rounds": [1, 3]}, {"users": 100}]
+    study = {"fixed": fixed, "cases": cases, "axes": {"users-per-node": [1, 30]}}
+    table = sweep(study, "out").table.to_pydict()
+    assert table["nodes"] == [4, 4, 12, 12, 100, 4]
+    assert table["users_counted"] == [4, 120, 12, 360, 100, 100]
+    with pytest.raises(InputError, match="leave users unset"):
+        Study.read({"fixed": fixed | {"users-per-node": 2, "nodes": 5, "users": 7}})
+    with pytest.raises(InputError, match="users-per-node must be a whole number"):
+        Study.read({"fixed": fixed | {"users-per-node": 0}})
+
+
+def test_an_attack_is_an_axis_and_its_gains_are_columns():
+    fixed = {"data": "items.csv", "nodes": 6, "epsilon": "inf", "attack": "maximal"}
+    study = {"fixed": fixed | {"targets": "c1,c2"}, "axes": {"attackers": [0, 0.5]}}
+    table = sweep(study, "out").table.to_pydict()
+    assert table["gain_frequency"] == pytest.approx([0, 1], abs=0.01)
+    assert (table["fake_users"], table["tampered"]) == ([0, 150], [0, 1])
+    with pytest.raises(InputError, match="the target 'z' is not in the domain"):
+        sweep(study | {"fixed": fixed | {"targets": "z"}}, "other")
+
+
+def test_a_fact_does_not_replace_the_setting_of_its_name():
+    fixed = {"data": "items.csv", "domain": "data", "protocol": "sweep_parts:Thresholded"}
+    (row,) = sweep({"fixed": fixed | {"epsilon": "inf", "threshold": 0.5}}, "out").table.to_pylist()
+    assert (row["threshold"], row["protocol_threshold"]) == (0.5, 42)
+
+
+def test_a_study_asks_breakdowns_and_other_statistics():
+    Path("study").mkdir()
+    rows = [f"{user},{'ab'[user % 2]},{user % 5},{'xyz'[user % 3]}" for user in range(600)]
+    Path("study/rows.csv").write_text("\n".join(["user,item,value,region", *rows]))
+    Path("study/regions.txt").write_text("x\ny\nz")
+    Path("study/study.toml").write_text("""
+        keep-estimates = true
+        fixed = { data = "rows.csv", value-range = [0, 4], nodes = 6, epsilon = 20, by = "region" }
+        cases = [{ groups = "regions.txt" }, { groups = ["x", "y"] }]
+        axes.statistic = ["frequency", "total", "distribution"]
+    """)
+    result = sweep("study/study.toml", "out")
+    assert not result.failures
+    table = result.table.to_pydict()
+    assert set(table) == {*COLUMNS, "case"}
+    assert [error is not None for error in table["rmse_total"]] == [False, True, False] * 2
+    assert [error is not None for error in table["rmse_quantiles"]] == [False, False, True] * 2
+    assert (
+        result.estimates()["point"].value_counts().field("counts").to_pylist() == [6] * 3 + [4] * 3
+    )
+
+
+def test_a_study_discovers_its_items():
+    fixed = {"data": "items.csv", "nodes": 6, "epsilon": 20, "cells": 8192, "max-length": 4}
+    study = {"fixed": fixed, "axes": {"domain": ["discover", "data"]}}
+    found, listed = sweep(study, "out").table.to_pylist()
+    assert (found["protocol"], listed["protocol"]) == ("discovery", "sketch")
+    assert (found["threshold"], listed["protocol_threshold"]) == (0.001, None)
+    assert 1 < found["protocol_threshold"] < 90
+    assert found["asked_cells"] == 8192
+    assert found["max_error"] < 0.05
+
+
+def test_a_folder_of_parts_is_data_and_its_content_identifies_the_study():
+    Path("parts").mkdir()
+    for name, items in (("0", ITEMS), ("1", ["a"] * 100)):
+        parquet.write_table(pyarrow.table({"item": items}), f"parts/{name}.parquet")
+    study = {"fixed": SMALL | {"data": "parts"}}
+    assert sweep(study, "out").table["users"].to_pylist() == [400]
+    Path("parts/1.parquet").unlink()
+    with pytest.raises(InputError, match="other data"):
+        sweep(study, "out", resume=True)

@@ -20,6 +20,7 @@ MAX_PANELS, MAX_LINES = 6, 24
 _DASHES = ("--", ":", "-.")
 _MARKERS = "os^vD"
 _TICKED = 5
+_TICK_GAP = 0.12  # of the axis; closer labels would run into each other
 _LOG_FROM = 8  # an axis whose values span this ratio is logarithmic
 
 
@@ -118,12 +119,13 @@ def _series(line: Line, column: str, position: dict[Any, float]) -> Floats:
 
 
 def _scale_x(axes: Axes, places: list[float], linear: bool, given: bool) -> None:
-    if not linear and _spans_decades(places):
+    if logarithmic := not linear and _spans_decades(places):
         axes.set_xscale("log")
         log_ticks(axes.xaxis, places)
     else:
         axes.locator_params("x", nbins=5)
-    if given and len(places) <= _TICKED:
+    gaps = np.diff(np.sort(np.log(places) if logarithmic else places))
+    if given and len(places) <= _TICKED and (gaps >= _TICK_GAP * gaps.sum()).all():
         axes.set_xticks(places)
     axes.xaxis.set_major_formatter(
         FuncFormatter(_short if max(places, default=0) >= 1e4 else number)

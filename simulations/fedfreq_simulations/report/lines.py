@@ -71,7 +71,8 @@ def _items(sweep: Sweep) -> dict[int, Rows]:
     """Each point's most frequent items, in their true order, averaged over the repeats."""
     estimates = sweep.estimates()
     names = [name for name in ITEM_COLUMNS[1:] if name in estimates.column_names]
-    grouped = estimates.group_by(["point", "item"], use_threads=False)
+    keys = [name for name in ("point", "group", "item") if name in estimates.column_names]
+    grouped = estimates.group_by(keys, use_threads=False)
     means = grouped.aggregate([(name, "mean") for name in names])
     means = means.rename_columns({f"{name}_mean": name for name in names})
     means = means.sort_by([("point", "ascending"), ("true_frequency", "descending")])

@@ -6,7 +6,7 @@ KNOWN = built_in_options()
 # These belong to the sweep as a whole, or mean nothing in it.
 NOT_SETTINGS = ("engine", "workers", "ray_address", "resume", "seed", "timeout", "table")
 OPTIONS: dict[str, type] = {
-    name: str if option.kind is tuple else option.kind
+    name: str if option.kind in (tuple, list) else option.kind
     for name, option in KNOWN.items()
     if name not in NOT_SETTINGS
 }
@@ -46,6 +46,11 @@ MEASURES = {
             f"constant_top_mse_{side}": "best constant guess",
             f"coverage_{side}": f"coverage of the {side}'s interval",
         }.items()
+    },
+    **{
+        f"{score}_{column}": f"{said} of the {column}"
+        for column in ("total", "sum", "sd", "quantiles")
+        for score, said in (("rmse", "RMS error"), ("coverage", "coverage"))
     },
     "gain_frequency": "gain in frequency",
     "gain_mean": "gain in mean",

@@ -12,7 +12,7 @@ from typing import Any
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq.options import Options
 from fedfreq_simulations.grids.session import ray_installed, ray_session
-from fedfreq_simulations.studies.trial import FILE_SETTINGS, Outcome, Trial
+from fedfreq_simulations.studies.trial import Outcome, Trial, file_names, files_in
 
 _RAY_REPAYS = 20.0  # seconds of work left; Ray and its workers take about 5 to start
 _GAUGE = 2.0  # seconds of trials before their pace is trusted, since the first pays for imports
@@ -50,12 +50,12 @@ def _on_ray(
         remote = ray.remote(num_cpus=1, max_retries=1)
         here, elsewhere = remote(_run_here), remote(_run_elsewhere)
         shipped = where.ray_address or len(ray.nodes()) > 1
-        stored = {name: ray.put(path.read_bytes()) for name, path in paths.items() if shipped}
+        stored = {name: ray.put(_contents(path)) for name, path in paths.items() if shipped}
 
         def start(trial: Trial) -> Any:
             if not shipped:
                 return here.remote(trial, dict(paths), sys.path)
-            names = {trial.settings[name] for name in FILE_SETTINGS} & paths.keys()
+            names = paths.keys() & file_names(trial.settings).values()
             return elsewhere.remote(
                 trial, {name: (paths[name].name, stored[name]) for name in names}
             )
@@ -80,6 +80,10 @@ def _on_ray(
                 ray.cancel(task)
 
 
+def _contents(path: Path) -> dict[str, bytes]:
+    return {within: file.read_bytes() for within, file in files_in(path).items()}
+
+
 def _run_here(trial: Trial, paths: Mapping[str, Path], import_path: list[str]) -> Outcome:
     """On the caller's machine, where its files and its modules can be read in place."""
     sys.path += [folder for folder in import_path if folder not in sys.path]
@@ -94,5 +98,7 @@ def _run_elsewhere(trial: Trial, files: Mapping[str, tuple[str, Any]]) -> Outcom
         paths = {}
         for number, (name, (file_name, content)) in enumerate(files.items()):
             paths[name] = Path(scratch, f"{number}-{file_name}")
-            paths[name].write_bytes(ray.get(content))
+            for within, data in ray.get(content).items():
+                (paths[name] / within).parent.mkdir(parents=True, exist_ok=True)
+                (paths[name] / within).write_bytes(data)
         return trial.run(paths)

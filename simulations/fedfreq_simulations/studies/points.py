@@ -101,7 +101,12 @@ def shown(value: Any) -> str:
 def is_axis(name: str, values: Any) -> bool:
     if not isinstance(values, list | tuple | range):
         return False
-    return key(name) != "value_range" or any(isinstance(v, list | tuple) for v in values)
+    return not takes_list(name) or any(isinstance(v, list | tuple) for v in values)
+
+
+def takes_list(name: str) -> bool:
+    """One value of such a setting is a list, so an axis of it is a list of lists."""
+    return key(name) in KNOWN and KNOWN[key(name)].kind in (tuple, list)
 
 
 def key(name: str) -> str:

@@ -1,6 +1,7 @@
 """The files behind a study's names for data and domains."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,6 @@ from pyarrow import parquet
 
 from fedfreq.data import builtin
 from fedfreq.data.columns import Columns
-from fedfreq.domain import DISCOVER, FROM_DATA
 from fedfreq.errors import InputError
 from fedfreq.randomness import generator
 from fedfreq.simulation.datasets import load_dataset
@@ -20,7 +20,7 @@ from fedfreq.simulation.poisoning import Poisoning
 from fedfreq_simulations.studies import words
 from fedfreq_simulations.studies.points import Point, describe
 from fedfreq_simulations.studies.study import Study
-from fedfreq_simulations.studies.trial import FILE_SETTINGS, located
+from fedfreq_simulations.studies.trial import file_names, files_in, located
 
 
 def lacking(study: Study, inputs: Mapping[str, Any]) -> dict[str, str]:
@@ -58,7 +58,7 @@ def files(study: Study, inputs: Mapping[str, Any], scratch: Path) -> dict[str, P
         elif name not in builtin.NAMES:
             found[name] = study.home / Path(name).expanduser()
     for path in found.values():
-        if not path.is_file():
+        if not (path.is_file() or path.is_dir()):
             sets = ", ".join([*builtin.NAMES, *words.SETS])
             raise InputError(f"there is no file {str(path)!r}; the built-in data sets are {sets}")
     return found
@@ -68,6 +68,9 @@ def digests(paths: Mapping[str, Path]) -> dict[str, str]:
     """What identifies the data, wherever it is kept."""
 
     def digest(path: Path) -> str:
+        if path.is_dir():
+            listing = {name: digest(part) for name, part in files_in(path).items()}
+            return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -81,7 +84,8 @@ def check(study: Study, paths: Mapping[str, Path]) -> None:
         data, options = located(point.settings, paths)
         reading = Columns.of(options), options.domain, options.value_range, options.keys
         attack = options.attack, options.attackers is None, options.targets
-        largest[data, reading, attack] = point
+        question = options.statistic, options.by, options.groups, options.edges
+        largest[data, reading, question, attack] = point
     for point in largest.values():
         data, options = located(point.settings, paths)
         try:
@@ -93,9 +97,4 @@ def check(study: Study, paths: Mapping[str, Path]) -> None:
 
 
 def _names(point: Point) -> set[str]:
-    return {point.settings[name] for name in FILE_SETTINGS} - {None, *_unlisted(point)}
-
-
-def _unlisted(point: Point) -> set[str]:
-    """As a domain, these words name no file."""
-    return {DISCOVER, FROM_DATA} - {point.settings["data"]}
+    return set(file_names(point.settings).values())

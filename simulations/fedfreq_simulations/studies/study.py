@@ -121,7 +121,8 @@ def _table(top: Mapping[str, Any]) -> dict[str, Any]:
         if name == "case" or (name in fixed and name in axes):
             raise InputError(f"give {name} in one place: [fixed], [axes] or [[cases]]")
         if points.is_axis(name, values) != (name in axes):
-            raise InputError(f"{name}: a list goes in [axes], and a single value in [fixed]")
+            many, one = ("list of lists", "list") if points.takes_list(name) else ("list", "value")
+            raise InputError(f"{name}: a {many} goes in [axes], and a single {one} in [fixed]")
     cases = top.get("cases", [])
     if not all(isinstance(case, Mapping) for case in cases):
         raise InputError("each of the cases is a table")

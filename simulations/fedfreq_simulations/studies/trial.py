@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow
 
+from fedfreq.domain import DISCOVER, FROM_DATA
 from fedfreq.errors import FedfreqError
 from fedfreq.options import Options
 from fedfreq.protocols.base import PILOT
@@ -25,8 +26,8 @@ from fedfreq_simulations.studies.study import Study
 from fedfreq_strategies import simulated
 from fedfreq_strategies.query import Query, nodes_in
 
-FILE_SETTINGS = ("data", "domain")
 Row = dict[str, Any]
+_FROM_RUN = ("status", "trust", "adjacency", "pilot", "tampered", "threshold", "amplified_epsilon")
 _ATTACK = ("gain_frequency", "gain_mean", "fake_users")
 
 
@@ -141,11 +142,28 @@ def trials(study: Study) -> list[Trial]:
     ]
 
 
+def file_names(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that name a file, an input or a built-in set."""
+    groups = settings["groups"] or ""
+    named = {
+        "data": True,
+        "domain": settings["domain"] not in (None, DISCOVER, FROM_DATA),
+        "groups": "," not in groups and groups.lower().endswith((".txt", ".csv")),
+    }
+    return {setting: settings[setting] for setting, is_file in named.items() if is_file}
+
+
+def files_in(path: Path) -> dict[str, Path]:
+    """A folder's files by their paths within it, or the one file under the name ""."""
+    if not path.is_dir():
+        return {"": path}
+    return {p.relative_to(path).as_posix(): p for p in sorted(path.rglob("*")) if p.is_file()}
+
+
 def located(settings: Mapping[str, Any], paths: Mapping[str, Path]) -> tuple[str, Options]:
     """A point's data and options, with this machine's paths in place of the study's names."""
-    found = {**settings} | {
-        n: str(paths[settings[n]]) for n in FILE_SETTINGS if settings[n] in paths
-    }
+    files = file_names(settings).items()
+    found = {**settings} | {setting: str(paths[name]) for setting, name in files if name in paths}
     return found["data"], Options.of({k: v for k, v in found.items() if k not in EXTRAS})
 
 
@@ -192,14 +210,10 @@ def _costs(simulation: Simulation, query: Query) -> Row:
 def _scores(result: Result, query: Query, threshold: float) -> Row:
     info, truth = result.info, result.truth
     assert truth is not None
-    facts = {**query.rounds[-1].config.protocol.facts(), **result.estimate.facts}
-    told = ("status", "trust", "adjacency", "pilot", "tampered", "amplified_epsilon", *facts)
+    facts = query.rounds[-1].config.protocol.facts()
     scores = {
-        **{
-            f"protocol_{name}" if name in EXTRAS else name: info[name]
-            for name in told
-            if isinstance(info.get(name), str | int | float)
-        },
+        # A fact must not replace a setting of the sweep that has its name.
+        **{f"protocol_{k}" if k in EXTRAS else k: info.get(k) for k in (*_FROM_RUN, *facts)},
         **{name: info["simulation"].get(name) for name in _ATTACK},
         **{name: info[name] for name in info if name.endswith("_bytes_per_node")},
         "epsilon_spent": info["epsilon"],
