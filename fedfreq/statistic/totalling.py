@@ -20,6 +20,7 @@ from fedfreq.statistic.answer import Answer
 
 _FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
 _LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 40
+_USUAL = 4  # the lowest levels, which show how popular an item is
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
 _SCATTERS = np.array([0, 0.1, 0.2, 0.4, 0.8, 1.6, 4])  # relative, of counts around their prediction
 _SURPRISING = 3.5  # deviations from the prediction, past which the measurement takes over
@@ -99,12 +100,26 @@ def _common_top(measured: Measured, count: Floats, variance: Floats, doubt: floa
     losses, size = [stratum.by_tier for stratum in measured.strata], count.shape[-1]
     all_losses = np.sum([each.users for each in losses], axis=0), losses[0].sd * len(losses) ** 0.5
     all_cells = count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max()))
-    pooled = (Histogram(np.arange(len(users)), users, sd) for users, sd in (all_losses, all_cells))
+    readings = all_losses, all_cells, _like_the_others(measured.tiers, count, variance)
+    pooled = (Histogram(np.arange(len(users)), users, sd) for users, sd in readings)
     seen = sum(
         replace(each, sd=doubt * each.sd).denoised().users[:size]
         for each in (measured.tiers, *losses, *pooled)
     )
     return int(np.flatnonzero(seen).max(initial=0))
+
+
+def _like_the_others(tiers: Histogram, count: Floats, variance: Floats) -> tuple[Floats, float]:
+    """(levels,) the users at each level and their noise, if heavy users hold the popular items.
+
+    Those items' cells then count them too, and often more sharply than the tiers do.
+    """
+    held = count[..., :_USUAL].sum(axis=-1) - Z95 * np.sqrt(variance[..., :_USUAL].sum(axis=-1))
+    share = (held.clip(0) / max(held.clip(0).sum(), TINY))[..., None]
+    weight, own = share / (variance + TINY), 1 / (tiers.sd**2 + TINY)
+    precision = (weight * share).sum(axis=(0, 1)) + own
+    users = ((weight * count).sum(axis=(0, 1)) + own * tiers.users[: len(precision)]) / precision
+    return users, float(precision.min() ** -0.5) * bool(tiers.sd)
 
 
 def _levels_in_use(measured: Measured, count: Floats, variance: Floats, common: int) -> Bools:
