@@ -280,6 +280,21 @@ def test_the_robust_reading_of_honest_rounds_is_the_default_one():
     assert (robust.info["rounds_left_out"], robust.info["warnings"]) == ([], [])
 
 
+@pytest.mark.parametrize("question", [{"by": "region", "groups": "0,1"}, {"domain": "discover"}])
+def test_the_robust_reading_serves_breakdowns_and_discovery(question):
+    user = np.arange(6000)
+    rows = {"user": user, "region": user % 2, "item": np.where(user % 3, "no", "yes")}
+    given = {"epsilon": 20, "nodes": 18, "rounds": 6, "seed": 1, "max_items": 1}
+    given |= {"max_length": 4, "cells": 8192} if "domain" in question else {}
+    simulation, query = collected(rows, **given, **question)
+    past = query.rounds[-1]
+    query.rounds[-1] = replace(past, total=moved(past.config.protocol, past.total, {"table": 2000}))
+    info = shortcut.read(simulation, query, "robust").info
+    assert info["tampered"]
+    assert 6 in info["rounds_left_out"]
+    assert info["simulation"]["error"]["max_error"] < 0.03
+
+
 def test_the_robust_reading_says_what_it_cannot_do():
     data = one_pair_each(5000, False)
     said = shortcut.run(data, estimator="robust", rounds=2, seed=1).info["warnings"]

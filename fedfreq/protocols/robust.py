@@ -82,4 +82,4 @@ def _near_median(
 def _shares(estimate: Estimate) -> Floats:
     """Each item's holders and, with values, the sum of their values, as shares of the users."""
     sums = [] if estimate.mean is None else [estimate.frequency * estimate.mean]
-    return np.nan_to_num(np.concatenate([estimate.frequency, *sums]))
+    return np.asarray(np.nan_to_num(np.concatenate([estimate.frequency, *sums])))

@@ -1,7 +1,6 @@
 """Fake users in a simulation, after Cao, Jia and Gong (2021) and Wu, Cao, Jia and Gong (2022)."""
 
 import pkgutil
-import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -11,7 +10,7 @@ import numpy as np
 
 from fedfreq.arrays import Ints
 from fedfreq.domain import FREQUENCY, Domain
-from fedfreq.errors import InputError
+from fedfreq.errors import InputError, quoted
 from fedfreq.option import entries
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate, Protocol
@@ -134,5 +133,5 @@ def _positions(targets: str, domain: Domain) -> Ints:
         raise InputError("--targets takes one or more items, with commas between them")
     found = {item: place for place, item in enumerate(domain.items) if item in wanted}
     for item in (item for item in wanted if item not in found):
-        raise InputError(f"the target {reprlib.repr(item)} is not in the domain")
+        raise InputError(f"the target {quoted(item)} is not in the domain")
     return np.array(list(found.values()), np.int64)

@@ -37,8 +37,7 @@ def encode(users: Users, keys: int, epsilon: float, rng: np.random.Generator) ->
 
 def crafted(fakes: int, keys: int) -> Ints:
     """(bins,) fake users all claim the most pairs: a higher bound scales up their later reports."""
-    top = tops(keys)
-    return fakes * (np.arange(len(top)) == len(top) - 1)
+    return np.append(np.zeros(len(tops(keys)) - 1, np.int64), fakes)
 
 
 def violations(seen: Ints, epsilon: float, chance: float) -> Iterator[str]:
