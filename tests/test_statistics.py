@@ -146,6 +146,16 @@ def test_totals_count_rows_and_add_their_values():
     assert result.info["epsilon"] <= 1
 
 
+def test_noise_at_a_high_level_is_not_taken_for_rows():
+    rng = np.random.default_rng(1)
+    frame = population(rng, np.ceil(rng.lognormal(1, 1, 6000)).astype(int), 30)
+    true = truth(frame, TOTAL)
+    for result in runs_of(frame, TOTAL, 25):
+        rows = answers(result, true)["total"]
+        assert result.info["max_rows"] <= 32
+        assert (rows["value"] - rows["true"]).abs().max() < 0.25 * rows["true"].max()
+
+
 def test_few_rows_of_an_item_are_counted_exactly_without_noise():
     frame = people(500, 40).groupby(["user", "item"]).head(4)
     table = run(frame, domain=range(40), value="none", **TOTAL, **EXACT).to_pandas()

@@ -18,8 +18,10 @@ from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
 from fedfreq.protocols.sketch.prior import Z95
 from fedfreq.statistic.answer import Answer
 
-_FALSE_LEVELS = 0.02  # cells of a whole query that stand out by noise alone
-_LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 40
+_FALSE_LEVELS = 0.001  # cells of a whole query that stand out by noise alone
+# Scores that Laplace noise passes at some level in about one run of 500.
+_ALONE, _TOGETHER, _BESIDE = 6.5, 5.5, 2.2
+_LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 20
 _USUAL = 4  # the lowest levels, which show how popular an item is
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
 _SCATTERS = np.array([0, 0.1, 0.2, 0.4, 0.8, 1.6, 4])  # relative, of counts around their prediction
@@ -97,16 +99,21 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
 
 def _common_top(measured: Measured, count: Floats, variance: Floats, doubt: float) -> int:
     """The highest level that stands out among the users, their losses, or all the cells."""
-    losses, size = [stratum.by_tier for stratum in measured.strata], count.shape[-1]
-    all_losses = np.sum([each.users for each in losses], axis=0), losses[0].sd * len(losses) ** 0.5
-    all_cells = count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max()))
-    readings = all_losses, all_cells, _like_the_others(measured.tiers, count, variance)
-    pooled = (Histogram(np.arange(len(users)), users, sd) for users, sd in readings)
-    seen = sum(
-        replace(each, sd=doubt * each.sd).denoised().users[:size]
-        for each in (measured.tiers, *losses, *pooled)
+    losses = [(stratum.by_tier.users, stratum.by_tier.sd) for stratum in measured.strata]
+    readings = [
+        *losses,
+        (sum(users for users, _ in losses), losses[0][1] * len(losses) ** 0.5),
+        (measured.tiers.users, measured.tiers.sd),
+        (count.sum(axis=(0, 1)), float(np.sqrt(variance.sum(axis=(0, 1)).max()))),
+        _like_the_others(measured.tiers, count, variance),
+    ]
+    scores = np.array(
+        [np.asarray(users)[: count.shape[-1]] / (sd + TINY) for users, sd in readings]
     )
-    return int(np.flatnonzero(seen).max(initial=0))
+    # Rounding spreads users over two levels in a row, so those are also read together.
+    together = np.pad(scores[:, 1:] + scores[:, :-1], ((0, 0), (1, 0))) / np.sqrt(2)
+    seen = (scores > doubt * _ALONE) | ((together > doubt * _TOGETHER) & (scores > _BESIDE))
+    return int(np.flatnonzero(seen.any(axis=0)).max(initial=0))
 
 
 def _like_the_others(tiers: Histogram, count: Floats, variance: Floats) -> tuple[Floats, float]:
