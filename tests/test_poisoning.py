@@ -113,7 +113,7 @@ def test_a_pilot_and_the_rest_share_the_fake_users():
     [
         ({"attack": None}, "needs all three"),
         ({"targets": None}, "needs all three"),
-        ({"attack": "best"}, "choose random, input, maximal or module:name"),
+        ({"attack": "best"}, "choose random, input, maximal or module:Name"),
         ({"attack": "nowhere:attack"}, "cannot load"),
         ({"attack": "math:pi"}, "not a function"),
         ({"attack": own("too_short")}, r"must return \d+ integers"),

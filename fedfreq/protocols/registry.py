@@ -27,7 +27,7 @@ _SHOWN = 200  # characters of a name, or of an error that repeats it
 
 
 def protocol_named(name: str) -> type[Protocol]:
-    found = _load("protocol", BUILT_IN.get(name, name), list(BUILT_IN))
+    found = load_named("protocol", BUILT_IN.get(name, name), list(BUILT_IN))
     if not (isinstance(found, type) and issubclass(found, Protocol)):
         raise InputError(f"{name} is not a subclass of fedfreq.protocols.base.Protocol")
     return found
@@ -37,11 +37,12 @@ def estimator_named(protocol: type[Protocol], name: str | None) -> Estimator:
     """One of the protocol's own, or a function, or a class whose instances can be called."""
     own, name = protocol.estimators(), name or protocol.default_estimator()
     kind = f"estimator of {protocol.__name__}"
-    found = own.get(name) or _load(kind, GENERAL.get(name, name), [*own, *GENERAL])
+    found = own.get(name) or load_named(kind, GENERAL.get(name, name), [*own, *GENERAL])
     return cast(Estimator, found() if isinstance(found, type) else found)
 
 
-def _load(kind: str, name: str, known: list[str]) -> Any:
+def load_named(kind: str, name: str, known: list[str]) -> Any:
+    """The object of a `module:Name`. An error offers the ``known`` names of this ``kind``."""
     if ":" not in name:
         raise InputError(
             f"{name[:_SHOWN]!r} is no {kind}: choose {', '.join(known)} or module:Name"

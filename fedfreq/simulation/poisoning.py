@@ -1,6 +1,5 @@
 """Fake users in a simulation, after Cao, Jia and Gong (2021) and Wu, Cao, Jia and Gong (2022)."""
 
-import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +13,7 @@ from fedfreq.errors import InputError, quoted
 from fedfreq.option import entries
 from fedfreq.options import Options
 from fedfreq.protocols.base import Estimate, Protocol
+from fedfreq.protocols.registry import load_named
 from fedfreq.simulation.evaluation import Truth
 from fedfreq.users import Users
 
@@ -115,14 +115,7 @@ class Poisoning:
 
 
 def _attack_named(name: str) -> Attack:
-    if name in ATTACKS:
-        return ATTACKS[name]
-    if ":" not in name:
-        raise InputError(f"{name!r} is no attack: choose {', '.join(ATTACKS)} or module:name")
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot load {name}: {error}") from error
+    found = ATTACKS.get(name) or load_named("attack", name, list(ATTACKS))
     if not callable(found):
         raise InputError(f"--attack {name} is not a function")
     return cast(Attack, found)

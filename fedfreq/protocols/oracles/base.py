@@ -279,8 +279,8 @@ class Oracle(KeyValueProtocol):
     def maximal_reports(
         self, fakes: int, targets: Ints, domain: Domain, rng: np.random.Generator
     ) -> Ints:
-        if self.pilot:  # a higher bound scales every later report up
-            return self.faked(fakes, fakes * (np.arange(self.cells) == self.cells - 1))
+        if self.pilot:
+            return self.faked(fakes, sizes.crafted(fakes, self.domain_size))
         return self.faked(fakes, self.crafted(fakes, targets, rng))
 
     def crafted(self, fakes: int, targets: Ints, rng: np.random.Generator) -> Ints:
@@ -308,6 +308,7 @@ class Oracle(KeyValueProtocol):
 
     def key_violations(self, total: Ints, chance: float) -> Iterator[str]:
         if self.pilot:
+            yield from sizes.violations(total[1:], self.epsilon, chance)
             return
         users, p = int(total[0]), self.chances()[0]
         if self.named > 1 and total[1:].sum(dtype=float) != self.named * users:
