@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,11 +15,13 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedfreq.errors import FedfreqError
+from fedfreq.errors import FedfreqError, InputError
+from fedfreq.options import Options
 from fedfreq.randomness import generator
 from fedfreq_simulations import run
 from fedfreq_simulations.grids.actors import RayGrid
 from fedfreq_simulations.offline import SWITCHES
+from fedfreq_simulations.studies import engines
 
 # Ray leaves its log files and child handles open.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -139,8 +142,96 @@ def test_ctrl_c_or_a_dead_worker_ends_cleanly(tmp_path, target, status):
         said = command.communicate()[1]
     assert command.returncode == status
     assert "Traceback" not in said
-    alive = psutil.wait_procs(children, timeout=20)[1]
-    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert outliving(children) == []
     assert json.loads((tmp_path / "run.json").read_text())["status"] in ("interrupted", "failed")
     with np.load(tmp_path / "rounds/round-00000.npz") as saved:
         assert len(saved["counted"]) == 100
+
+
+def test_no_process_outlives_a_run_that_is_killed(tmp_path):
+    arguments = ["--nodes", "6000", "--rounds", "60", "--width", "100", "--out", tmp_path]
+    with subprocess.Popen([*COMMAND, *arguments, "--engine", "ray"]) as command:
+        while not (tmp_path / "rounds/round-00000.npz").exists():
+            assert command.poll() is None
+            time.sleep(0.05)
+        children = psutil.Process(command.pid).children(recursive=True)
+        assert any("RuntimeEnvAgent" in " ".join(child.cmdline()) for child in children)
+        command.kill()
+    assert outliving(children) == []
+
+
+def outliving(processes):
+    deadline = time.monotonic() + 20  # left to themselves, Ray's agents stay for a minute
+    while any(map(running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return list(filter(running, processes))
+
+
+def running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+SETTINGS = """
+import json, os, sys
+if sys.argv[1] == "first":
+    import ray
+from unittest.mock import patch
+from fedfreq_simulations.grids.session import ray_session
+
+def init(*arguments, **options):
+    from ray._private import ray_constants, worker
+
+    hook = "ray._private.runtime_env.uv_runtime_env_hook"
+    with patch(f"{hook}._get_uv_run_cmdline", lambda: ["uv", "run", "fedfreq"]):
+        with patch(f"{hook}.hook", lambda given: {"working_dir": "."}):
+            copied = worker._maybe_modify_runtime_env(None, False)
+    loopback = not ray_constants.ENABLE_RAY_CLUSTER
+    print(json.dumps([copied, loopback, os.environ.get("RAY_USAGE_STATS_ENABLED")]))
+
+for address in (None, "auto"):
+    with patch("fedfreq_simulations.grids.session._connect", init), ray_session(address):
+        pass
+init()
+"""
+
+
+@pytest.mark.parametrize("imported", ["first", "by the session"])
+def test_ray_copies_no_folder_under_uv_and_stays_on_loopback(imported):
+    """The settings in force when Ray would start, and when it would join. It does neither."""
+    env = {name: value for name, value in os.environ.items() if name not in SWITCHES}
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # the default on Linux
+    said = subprocess.check_output([sys.executable, "-c", SETTINGS, imported], env=env)
+    started, joined, afterwards = map(json.loads, said.splitlines())
+    assert started == [None, True, "0"]
+    assert joined == [None, False, "0"]
+    assert afterwards == [{"working_dir": "."}, False, None]  # Ray's own ways
+
+
+def test_without_ray_auto_stays_in_process_and_asking_for_it_is_an_error(fedfreq, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr("fedfreq_simulations.running._RAY_REPAYS", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    for options in ({}, {"workers": 2}):
+        assert run("names", users=4000, nodes=5, **options).info["engine"] == "local"
+    for number, asking in enumerate(["--engine ray", "--ray-address auto"]):
+        status, _, said = fedfreq(f"run names --nodes 5 {asking} --out {number}")
+        assert (status, said) == (
+            2,
+            "Error: Ray is not installed: install it, or use --engine local\n",
+        )
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_without_ray_a_long_sweep_stays_in_process(monkeypatch, workers):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    for limit in ("_RAY_REPAYS", "_GAUGE"):
+        monkeypatch.setattr(engines, limit, -1)
+    trials = [SimpleNamespace(imports=(), run=lambda paths: os.getpid())] * 4
+    ended = engines.outcomes(trials, {}, Options(workers=workers))
+    assert [outcome for _, outcome in ended] == [os.getpid()] * 4
+    with pytest.raises(InputError, match="Ray is not installed"):
+        next(engines.outcomes(trials, {}, Options(engine="ray")))

@@ -33,7 +33,8 @@ def draw(variance: Floats, dispersion: float, share: float, rng: np.random.Gener
             # A negative binomial is a Poisson number of logarithmic jumps, most often none.
             places = rng.integers(cells, size=rng.poisson(rate * cells))
             move.at(noise, places, rng.logseries(scale / (1 + scale), len(places)))
-    sides = rng.poisson(rng.gamma(shape, odds(variance[wider], dispersion), (2, len(wider))))
+    means = rng.standard_gamma(shape, (2, len(wider))) * odds(variance[wider], dispersion)
+    sides = rng.poisson(means)
     noise[wider] = sides[0] - sides[1]
     return noise
 

@@ -1,22 +1,30 @@
 """Every speed benchmark, each beside its peer in the same run.
 
 python -m benchmarks.speed [PART ...]
+
+Two parts run only when named: `million`, and `release=PATH` with a checkout of the last release.
 """
 
 import importlib
 import os
 import sys
+from pathlib import Path
 
 PARTS = ("secure_sum", "runtimes", "privkv_speed", "sketching", "scale")
+NAMED_ONLY = ("million", "release=PATH")
 
 
 def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # it slows every import in every worker
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"no benchmark {min(unknown)}: choose from {', '.join(PARTS)}")
+    asked = [word.split("=", 1) for word in sys.argv[1:] or PARTS]
+    for part, *path in asked:
+        if part + "=PATH" * len(path) not in PARTS + NAMED_ONLY:
+            sys.exit(f"no benchmark {part}: choose from {', '.join(PARTS + NAMED_ONLY)}")
+        if path and not Path(*path, "simulations", "fedfreq_simulations").is_dir():
+            sys.exit(f"{path[0]} is not a checkout of fedfreq")
     print("| Work | Ours | Beside | Unit | Times better |\n|---|--:|--:|---|--:|")
-    for part in sys.argv[1:] or PARTS:
-        for work, ours, peer, unit in importlib.import_module(f"benchmarks.{part}").measure():
+    for part, *path in asked:
+        for work, ours, peer, unit in importlib.import_module(f"benchmarks.{part}").measure(*path):
             ratio = ours / peer if unit.endswith("/s") else peer / ours
             figures = [f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in (ours, peer, ratio)]
             print(

@@ -1,5 +1,6 @@
 """Runs a ClientApp for many simulated nodes, and keeps each node's state."""
 
+import gc
 import pickle
 import pkgutil
 from contextlib import suppress
@@ -22,6 +23,7 @@ from fedfreq.simulation.model import Shard
 from fedfreq_simulations.grids.base import FIRST_ID, LOG
 
 APP = "fedfreq.client_app:app"
+_YOUNG_OBJECTS = 10_000  # between two passes of the garbage collector; more than a batch makes
 
 
 def pack(messages: list[Message]) -> bytes:
@@ -85,4 +87,6 @@ class NodeHost:
         return reply
 
     def answer_all(self, batch: bytes) -> bytes:
+        """On an actor. A batch's objects go with it, so the collector need not scan them first."""
+        gc.set_threshold(_YOUNG_OBJECTS)
         return pack([self.answer(message) for message in unpack(batch)])
