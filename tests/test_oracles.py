@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations, product
+from typing import ClassVar
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from fedfreq import Domain, RoundSum, Users, check_protocol
+from fedfreq import Domain, Option, Oracle, RoundSum, Users, check_protocol
 from fedfreq.errors import MalformedError
 from fedfreq.protocols.base import MAX_CELLS
 from fedfreq.protocols.oracles import modular, subsets
@@ -18,7 +19,7 @@ from fedfreq.protocols.oracles.geometric import PGR, Hadamard
 from fedfreq.protocols.oracles.hashed import CMS, OLH
 from fedfreq.simulation.datasets import Listed
 from fedfreq.summation import Cohort, PlainSum, plain_reply, traffic
-from fedfreq_simulations import run, shortcut
+from fedfreq_simulations import plan, run, shortcut
 
 NAMES = ["grr", "sue", "oue", "olh", "subset", "hadamard", "pgr", "cms"]
 RARE = 1e-4
@@ -311,3 +312,37 @@ def test_local_hashing_is_compact_only_without_masks(aggregation, bits):
     info = run(table, protocol="olh", epsilon=3, nodes=4, aggregation=aggregation).info
     assert info["report_bits"] == bits
     assert info["simulation"]["error"]["max_error"] < 0.05
+
+
+@dataclass(frozen=True)
+class Shifted(Oracle):
+    """Randomised response whose cells are not the inputs, as a user might write it."""
+
+    options: ClassVar = Oracle.options | {"shift": Option(int, 1, "Added to each input.", low=0)}
+
+    shift: int = 1
+
+    def chances(self):
+        return self.odds / (self.odds + self.size - 1), 1 / (self.odds + self.size - 1)
+
+    def randomise(self, items, rng):
+        other = rng.integers(1, self.size, len(items)) * (
+            rng.random(len(items)) > self.chances()[0]
+        )
+        return (items + other + self.shift) % self.size
+
+    def support(self, tally):
+        return np.roll(tally, -self.shift).astype(float)
+
+
+def test_an_oracle_from_outside_gets_all_the_rest():
+    name, table = f"{__name__}:Shifted", {"item": np.arange(3000) % 3}
+    check_protocol(name, shift=2)
+    result = listed(table, 499, protocol=name, shift=2, epsilon=5, nodes=3000)
+    assert (result.info["report_bits"], result.info["upload_bytes_per_node"]) == (9, 13)
+    assert np.flatnonzero(result.estimate.detected).tolist()[:3] == [0, 1, 2]
+    assert np.abs(result.estimate.frequency[:3] - 1 / 3).max() < 0.06
+    oracle, rng = Shifted(9, 2.0, 3), np.random.default_rng(0)
+    forged = oracle.maximal_reports(50, np.array([4]), Domain.of(range(9)), rng)
+    assert oracle.counts(forged).present[4] == 50
+    assert plan(users=9000, domain_size=20, protocol=name).best.shape == "5 bits a user"

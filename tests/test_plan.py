@@ -31,7 +31,8 @@ def check(choices, data, users):
 
 def test_predictions_for_an_assumed_law():
     choices = plan(**LAW, epsilon=2, cohort_size=30, max_upload=4000).choices
-    assert [each.trust for each in choices] == ["distributed", "central", "local", "local"]
+    assert [each.trust for each in choices] == ["distributed", "central", *["local"] * 9]
+    assert "cms" not in [each.protocol for each in choices]  # its 333 reports a node are too long
     check(choices, zipf_table(), LAW["users"])
 
 
@@ -63,6 +64,37 @@ def test_a_local_protocol_is_recommended_where_no_secure_sum_fits():
     assert plan(users=50_000, domain_size=20, max_upload=50).best.trust == "local"
 
 
+@pytest.mark.parametrize(("items", "epsilon", "best"), [(3, 3, {"grr"}), (1000, 4, {"pgr", "olh"})])
+def test_the_oracle_with_the_least_error_and_few_bytes_is_chosen(items, epsilon, best):
+    found = plan(users=50_000, domain_size=items, epsilon=epsilon, local=True)
+    assert {each.trust for each in found.choices} == {"local"}
+    assert found.best.protocol in best
+    assert found.best.upload_bytes <= 13
+
+
+def test_oracles_are_left_out_where_means_are_wanted():
+    found = plan(**LAW, values=True, local=True)
+    assert {each.protocol for each in found.choices} == {"privkv", "pckv"}
+
+
+def test_predictions_for_oracles_with_several_items_a_user():
+    given = {"users": 30_000, "epsilon": 4, "nodes": 3, "keys": 10, "protocol": "oue"}
+    check(plan("power-law", **given).choices, "power-law", 30_000)
+
+
+def test_without_a_list_the_plan_is_for_discovery(tmp_path):
+    (path := tmp_path / "words.csv").write_text("item\n" + "rose\ntulip\n" * 500)
+    found = plan(path, nodes=3)
+    for each in (found, plan(users=5000, nodes=3), plan(**LAW, domain="discover")):
+        assert {choice.protocol for choice in each.choices} == {"discovery"}
+        assert "finds words from" in str(each)
+        assert "LIST" not in each.command()
+    result = run(path, **found.best.options)
+    assert result.info["upload_bytes_per_node"] == pytest.approx(found.best.upload_bytes, rel=0.02)
+    assert sorted(result.estimate.items) == ["rose", "tulip"]
+    assert "--domain LIST" in plan(path, nodes=3, domain_size=50).command()
+
+
 def test_without_noise_only_masked_sums_are_offered():
     assert [each.protocol for each in plan(**LAW, epsilon="inf").choices] == ["sketch"]
 
@@ -77,7 +109,7 @@ def test_a_target_saves_bytes_or_is_said_to_be_missed():
 def test_the_printed_command_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my labs.csv").write_text("item,value\n" + "a,1\nb,2\n" * 500)
-    words = ["plan", "my labs.csv", "--value-range", "0", "5", "--nodes", "3"]
+    words = ["plan", "my labs.csv", "--value-range", "0", "5", "--nodes", "3", "--domain", "data"]
     printed = CliRunner().invoke(app, words, catch_exceptions=False).output
     command = shlex.split(printed.split("Recommended: 1. ")[1].splitlines()[0])
     assert CliRunner().invoke(app, command[1:], catch_exceptions=False).exit_code == 0
@@ -87,7 +119,10 @@ def test_the_printed_command_runs(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"users": 100}, "give --users and --domain-size"),
+        ({"users": 100, "protocol": "pckv"}, "give --users and --domain-size"),
+        ({"domain_size": 100}, "give --users"),
+        (LAW | {"local": True, "protocol": "sketch"}, "--local is for"),
+        ({"users": 100, "local": True, "domain": "discover"}, "need a list"),
         (LAW | {"zipf": float("nan")}, "--zipf must be a number"),
         (LAW | {"domain_size": 10**9}, "--domain-size must be"),
         (LAW | {"items_per_user": 0.5}, "--items-per-user must be"),

@@ -94,7 +94,7 @@ class Oracle(KeyValueProtocol):
 
     def tally(self, items: Ints, rng: np.random.Generator) -> Ints:
         """(width,) the sum of the reports. An override must have exactly this distribution."""
-        step = max(_AT_ONCE // (self.named or self.width), 1)
+        step = max(_AT_ONCE // (self.named or self.report_bits), 1)
         total = self.counted(self.randomise(items[:step], rng))
         for first in range(step, len(items), step):
             total += self.counted(self.randomise(items[first : first + step], rng))

@@ -10,7 +10,7 @@ from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.protocols.oracles import modular
 from fedfreq.protocols.oracles.base import Oracle
 
-_NEAR_BEST = 1.01  # PGR takes the fewest cells whose variance is within this factor of the best
+_NEAR_BEST = 1.002  # PGR takes the fewest cells whose variance is within this of the best
 _LARGEST_PRIME = 3200  # whose plane already has more points than a vector has cells
 
 

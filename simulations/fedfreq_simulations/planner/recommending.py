@@ -151,9 +151,7 @@ def plan(
     if discovers:
         domain = Domain.unlisted((-1, 1) if values else None)
     if values and len(candidates) > 1:
-        candidates = [
-            each for each in candidates if getattr(each.protocol_class, "gives_means", True)
-        ]
+        candidates = [each for each in candidates if each.protocol_class.gives_means]
     problem = Problem(workload, domain, single_item, max_upload or math.inf)
     fleet: dict[str, Any] = _fleet(given, users) | {"users": given.users if drawn else None}
     choices = _ranked([*_choices(problem, [each.changed(**fleet) for each in candidates])])
