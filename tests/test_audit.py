@@ -98,7 +98,7 @@ def test_a_bound_off_by_one_is_caught(monkeypatch):
     result = audit(max_items=12, **options)
     assert result.refuted
     assert not beyond(result)
-    assert "moves more than" in repr(result)
+    assert "cells that one user moved cost 1.0" in repr(result)
 
 
 def test_a_local_bound_off_by_one_is_caught():

@@ -94,8 +94,7 @@ class Audit:
         if case.lower_bound > case.claimed_epsilon:
             return f"{claim}, but {bound}"
         if case.refuted:
-            moved = "a user moves more than its `moves` declares"
-            return f"{claim}, but {moved}, which costs {case.accounted_epsilon:.3g}"
+            return f"{claim}, but the cells that one user moved cost {case.accounted_epsilon:.3g}"
         if case.ceiling <= case.claimed_epsilon:
             bound += f". So few trials could not refute a claim above {case.ceiling:.3g}"
         return f"{claim}, and {bound}"
