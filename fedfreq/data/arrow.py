@@ -4,6 +4,7 @@ Arrow's own conversions import pandas wherever it is installed, which takes long
 most files, and a deployed node would pay for it on every query.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,27 @@ def to_floats(cells: Column) -> Floats:
     return numbers
 
 
+def from_numpy(values: Bools | Floats) -> Column:
+    """Of shape (cells,). NaN becomes a missing cell."""
+    if values.dtype == bool:
+        return pa.Array.from_buffers(pa.bool_(), len(values), [None, _bits(values)])
+    numbers = pa.py_buffer(np.ascontiguousarray(values, np.float64))
+    return pa.Array.from_buffers(pa.float64(), len(values), [_bits(~np.isnan(values)), numbers])
+
+
+def from_texts(texts: Sequence[str]) -> Column:
+    parts = [text.encode() for text in texts]
+    ends = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(parts))]
+    return pa.Array.from_buffers(pa.large_string(), len(parts), buffers).cast(pa.string())
+
+
+def _bits(flags: NDArray[Any]) -> Any:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
 def select(cells: Column, keep: Bools) -> Column:
-    if keep.all():
-        return cells
-    bits = pa.py_buffer(np.packbits(keep, bitorder="little"))
-    return cells.filter(pa.Array.from_buffers(pa.bool_(), len(keep), [None, bits]))
+    return cells if keep.all() else cells.filter(from_numpy(keep))
 
 
 def encoded(text: Column) -> tuple[NDArray[np.int32], Column]:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow
 
 from fedfreq.arrays import Floats, Ints
+from fedfreq.data.arrow import from_numpy, from_texts
 from fedfreq.domain import Domain
 from fedfreq.statistic import Answer
 
@@ -33,8 +34,11 @@ def estimates(
     if domain.has_values:
         table |= {name: column(name, getattr(estimate, name)) for name in _MEANS}
     table |= {name: column(name, values) for name, values in answer.columns.items()}
-    detected = [None] * len(rows) if estimate.detected is None else estimate.detected[rows]
-    table["detected"] = pyarrow.array(detected, "bool")
+    table["detected"] = (
+        pyarrow.nulls(len(rows), pyarrow.bool_())
+        if estimate.detected is None
+        else from_numpy(estimate.detected[rows])
+    )
     return pyarrow.table(table | {f"true_{k}": column(k, true) for k, true in truth.items()})
 
 
@@ -64,10 +68,10 @@ def _keys(domain: Domain, answer: Answer, rows: Ints) -> dict[str, Any]:
     group, item = np.divmod(rows, max(len(items), 1))
     named = {"group": (domain.breakdown.names, group)} if domain.breakdown else {}
     return {
-        key: pyarrow.array([names[at] for at in index.tolist()], "string")
+        key: from_texts([names[at] for at in index.tolist()])
         for key, (names, index) in (named | {"item": (items, item)}).items()
     }
 
 
 def _numbers(values: Floats) -> Any:
-    return pyarrow.array(values, "float64", mask=np.isnan(values))
+    return from_numpy(np.asarray(values, float))

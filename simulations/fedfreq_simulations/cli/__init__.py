@@ -1,5 +1,7 @@
 """The `fedfreq` command. Commands import their work when called, which keeps `--help` quick."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -10,6 +12,8 @@ import typer
 
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq_simulations.cli import audit, node, plan, query, studies, supernode
+
+_YOUNG_OBJECTS = 100_000  # between two passes of the garbage collector
 
 app = typer.Typer(
     help="Private federated frequency and key-value estimation on Flower.",
@@ -35,6 +39,9 @@ for command in (
 
 def main() -> None:
     """Exit 2 for bad input, 1 for a run that failed and 130 when interrupted, with one line."""
+    # Imports make 300,000 lasting objects. Scanning them often, and at exit, takes half a second.
+    gc.set_threshold(_YOUNG_OBJECTS)
+    atexit.register(gc.freeze)
     sys.path.append(str(Path.cwd()))  # for a protocol or an estimator in a file here
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an item in any script, on any terminal
