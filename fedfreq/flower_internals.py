@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from flwr.app import Array, ConfigRecord, Message, Metadata, RecordDict, UserConfig
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
@@ -29,12 +29,13 @@ if TYPE_CHECKING:
     from flwr.supernode.cli.flower_supernode import SuperNodeLifespanConfig as NodeArguments
 
 __all__ = ["ErrorCode", "HttpGrid", "NodeArguments", "Run", "RunNotRunningException"]
-_T = TypeVar("_T")
 _new = object.__new__
 _CONFIG_RECORD, _RECORD_DICT = vars(ConfigRecord()), vars(RecordDict())
 
 Flat = dict[str, Any]
 """A RecordDict's records by name, with a plain dict in place of each ConfigRecord."""
+FlatMessage = tuple[dict[str, Any], Flat | None, object]
+"""Metadata, content and error in built-in types, which copy and pickle several times faster."""
 
 
 def server_run() -> Run:
@@ -107,34 +108,36 @@ def reply_to(message: Message, content: RecordDict) -> Message:
     return _message(fields, content)
 
 
-def flat_message(message: Message) -> tuple[Any, ...]:
-    """Built-in types where possible, which pickle several times faster than objects."""
+def flat_message(message: Message, *, copied: bool) -> FlatMessage:
+    """Unless it is ``copied``, it shares its values and its metadata with the message."""
     fields = message.__dict__
-    content = fields["_content"]
+    metadata, content = fields["_metadata"].__dict__, fields["_content"]
     flat = None if content is None else flat_records(content)
-    return fields["_metadata"].__dict__, flat, fields["_error"]
+    if copied:
+        metadata, flat = metadata.copy(), flat and copy_flat(flat)
+    return metadata, flat, fields["_error"]
 
 
-def whole_message(metadata: dict[str, Any], flat: Flat | None, error: object) -> Message:
-    """The inverse of `flat_message`."""
-    return _message(metadata, None if flat is None else record_dict(flat), error)
+def whole_message(flat: FlatMessage) -> Message:
+    """The inverse of `flat_message`. It takes over ``flat``."""
+    metadata, records, error = flat
+    return _message(metadata, None if records is None else record_dict(records), error)
 
 
-def copy_records(records: _T) -> _T:
-    """A deep copy of a RecordDict or a record. Immutable values are shared, and none is checked."""
-    copied = _new(type(records))
-    copied.__dict__ = fields = records.__dict__.copy()
-    fields["_data"] = values = fields["_data"].copy()
-    for key, value in values.items():
-        if not isinstance(value, (bytes, str, int, float)):
-            values[key] = copy(value) if isinstance(value, (list, Array)) else copy_records(value)
+def copy_flat(flat: Flat) -> Flat:
+    """A deep copy, in which immutable values are shared."""
+    copied = flat.copy()
+    for key, value in flat.items():
+        if type(value) is dict:
+            copied[key] = copy_flat(value)
+        elif isinstance(value, (bytes, str, int, float)):
+            pass
+        elif isinstance(value, (list, Array)):
+            copied[key] = copy(value)
+        else:
+            copied[key] = record = _new(type(value))
+            record.__dict__ = {**value.__dict__, "_data": copy_flat(value.__dict__["_data"])}
     return copied
-
-
-def copy_message(message: Message) -> Message:
-    fields = message.__dict__
-    content = None if fields["_content"] is None else copy_records(fields["_content"])
-    return _message(fields["_metadata"].__dict__.copy(), content, fields["_error"])
 
 
 @dataclass

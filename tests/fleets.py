@@ -7,6 +7,7 @@ import numpy as np
 from flwr.app import Context, RecordDict
 
 from fedfreq import client_app
+from fedfreq.flower_internals import flat_message, whole_message
 from fedfreq.messages import unwrap
 from fedfreq.options import Options
 from fedfreq.privacy.ledger import Ledger
@@ -34,13 +35,14 @@ class DeployedGrid(SimulatedGrid):
         with patch("fedfreq.node.timing.sleep", self.waits.append):
             return self.app(message, context)
 
-    def _answer(self, messages):
-        for message in messages:
+    def _answer(self, due):
+        for _, flat in due:
+            message = whole_message(flat)
             context = self.contexts[message.metadata.dst_node_id]
             node = list(self.contexts).index(context.node_id)
             for reply in self.tamper(node, message, lambda m=message, c=context: self._call(m, c)):
                 self.log.append((message, reply))
-                yield reply
+                yield flat_message(reply, copied=False)
 
 
 def hospitals(folder, count=4, patients=500, **config):

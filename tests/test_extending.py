@@ -96,7 +96,10 @@ def test_it_runs_under_flwr_run(home, monkeypatch):
             {"protocol": "pckv", "target_error": 1e-6},
             "--target-error is for --protocol sketch, not",
         ),
-        ({"protocol": "privkv", "max_items": 2}, "is for --protocol sketch.* pckv.* cms, not privkv"),
+        (
+            {"protocol": "privkv", "max_items": 2},
+            "is for --protocol sketch.* pckv.* cms, not privkv",
+        ),
         ({"budget": "tight"}, "--budget is for --protocol privkv or privkvm, not sketch"),
         ({"protocol": "pckv", "noise": "central"}, "--noise central is for --protocol sketch"),
         ({"protocol": "pckv", "adjacency": "add-remove"}, "add-remove is for --protocol sketch"),

@@ -164,7 +164,9 @@ def test_the_quick_ways_to_build_messages_give_what_flowers_constructors_give():
     other = Message(RecordDict(), 8, "query.x", ttl=600, group_id="g", dst_task_id=5)
     assert fields(internals.readdressed(other, 7, content)) == fields(asked)
     assert other.metadata.dst_node_id == 8
-    assert fields(internals.whole_message(*internals.flat_message(asked))) == fields(asked)
+    assert fields(internals.whole_message(internals.flat_message(asked, copied=True))) == fields(
+        asked
+    )
     set_message_id(asked, "9")
     asked.metadata.created_at -= 100
     assert fields(internals.reply_to(asked, content)) == fields(Message(content, reply_to=asked))

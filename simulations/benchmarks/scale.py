@@ -37,7 +37,8 @@ def _watched(*arguments: str, checkout: Path | None = None) -> Usage:
     if checkout:
         folders = (checkout / top for top in ("", "strategies", "simulations"))
         env["PYTHONPATH"] = os.pathsep.join(map(str, folders))
-    began, peak, cpu = time.perf_counter(), 0, {}
+    began, peak = time.perf_counter(), 0
+    cpu: dict[int, float] = {}
     with (
         tempfile.TemporaryFile() as errors,
         psutil.Popen(

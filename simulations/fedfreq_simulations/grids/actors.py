@@ -1,18 +1,20 @@
 """The Grid whose nodes live on Ray actors. State stays there, and messages travel in batches."""
 
 import math
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
 
-from flwr.app import Message, UserConfig
+from flwr.app import UserConfig
 from flwr.clientapp import ClientApp
 
 from fedfreq.errors import FedfreqError
+from fedfreq.flower_internals import FlatMessage
 from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.base import FIRST_ID, SimulatedGrid
-from fedfreq_simulations.grids.host import NodeHost, pack, unpack
+from fedfreq_simulations.grids.host import NodeHost, pack
 from fedfreq_simulations.grids.session import ray_session
 
 __all__ = ["RayGrid", "ray_session"]
@@ -60,14 +62,14 @@ class RayGrid(SimulatedGrid):
         for actor in self._actors:
             ray.kill(actor)
 
-    def _answer(self, messages: list[Message]) -> Iterator[Message]:
+    def _answer(self, due: list[tuple[int, FlatMessage]]) -> Iterator[FlatMessage]:
         import ray
 
-        queues: list[list[Message]] = [[] for _ in self._actors]
-        for message in messages:
-            queues[(message.metadata.dst_node_id - FIRST_ID) // self._share].append(message)
+        queues: list[list[FlatMessage]] = [[] for _ in self._actors]
+        for node_id, message in due:
+            queues[(node_id - FIRST_ID) // self._share].append(message)
         # A few batches an actor, so that the server adds up one while the next is being made.
-        size = min(_BATCH, max(len(messages) // (4 * len(queues)), 8))
+        size = min(_BATCH, max(len(due) // (4 * len(queues)), 8))
         batches = deque(
             actor.answer_all.remote(pack(queue[first : first + size]))
             for first in range(0, max(map(len, queues)), size)
@@ -76,7 +78,7 @@ class RayGrid(SimulatedGrid):
         )
         try:
             while batches:
-                yield from unpack(ray.get(batches.popleft()))
+                yield from pickle.loads(ray.get(batches.popleft()))
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise FedfreqError(

@@ -9,7 +9,14 @@ from itertools import count
 from flwr.app import Message, RecordDict, UserConfig
 from flwr.serverapp import Grid
 
-from fedfreq.flower_internals import Run, copy_message, server_run, set_message_id
+from fedfreq.flower_internals import (
+    FlatMessage,
+    Run,
+    flat_message,
+    server_run,
+    set_message_id,
+    whole_message,
+)
 
 FIRST_ID = 2  # node 0's id; Flower keeps 1 for the SuperLink
 LOG = logging.getLogger("flwr")
@@ -30,13 +37,13 @@ class SimulatedGrid(Grid):
         self._own = own
         self._node_ids = range(FIRST_ID, FIRST_ID + nodes)
         self._message_ids = map(str, count())
-        self._inboxes: dict[int, list[Message]] = {}
+        self._inboxes: dict[int, list[FlatMessage]] = {}
         self._unpulled: dict[str, int] = {}  # the node that each message went to
         self._early: dict[str, Message] = {}  # replies made before they were asked for
 
     @abstractmethod
-    def _answer(self, messages: list[Message]) -> Iterator[Message]:
-        """Yield the reply to each message; a node gets its own messages in order."""
+    def _answer(self, due: list[tuple[int, FlatMessage]]) -> Iterator[FlatMessage]:
+        """Yield the reply to each (node id, message); a node gets its own messages in order."""
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -67,7 +74,7 @@ class SimulatedGrid(Grid):
                 raise ValueError(f"Invalid message: {message}")
             if (node := metadata.dst_node_id) in self._node_ids:
                 self._inboxes.setdefault(node, []).append(
-                    message if self._own else copy_message(message)
+                    flat_message(message, copied=not self._own)
                 )
                 self._unpulled[key] = node
                 pushed.append(key)
@@ -88,8 +95,10 @@ class SimulatedGrid(Grid):
         """A node answers all that it was sent, in order, whichever reply is asked for."""
         asked = {key: node for key in message_ids if (node := self._unpulled.pop(key, None))}
         yield from (self._early.pop(key) for key in asked if key in self._early)
-        due = [message for node in asked.values() for message in self._inboxes.pop(node, ())]
-        for reply in self._answer(due):
+        due = [
+            (node, message) for node in asked.values() for message in self._inboxes.pop(node, ())
+        ]
+        for reply in map(whole_message, self._answer(due)):
             set_message_id(reply, next(self._message_ids))
             if (key := reply.metadata.reply_to_message_id) in self._unpulled:
                 self._early[key] = reply

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from flwr.app import Message, UserConfig
+from flwr.app import UserConfig
 from flwr.clientapp import ClientApp
 
+from fedfreq.flower_internals import FlatMessage
 from fedfreq.simulation.model import Simulation
 from fedfreq_simulations.grids.base import SimulatedGrid
 from fedfreq_simulations.grids.host import NodeHost
@@ -23,7 +24,7 @@ class LocalGrid(SimulatedGrid):
         shard = simulation.shard() if simulation else None
         self._host = NodeHost(app, nodes, shard, self.run.override_config)
 
-    def _answer(self, messages: list[Message]) -> Iterator[Message]:
-        messages.reverse()
-        while messages:  # freeing each one as it is answered spares the garbage collector
-            yield self._host.answer(messages.pop())
+    def _answer(self, due: list[tuple[int, FlatMessage]]) -> Iterator[FlatMessage]:
+        due.reverse()
+        while due:  # freeing each message as it is answered spares the garbage collector
+            yield self._host.answer(due.pop()[1])
