@@ -140,7 +140,7 @@ def plans(cases: dict[str, tuple[Source, dict[str, Any]]]) -> None:
         sample = {} if "zipf" in inputs else {"sample": source[0], **source[1]}
         plan = recommending.plan(**(sample | inputs))
         seconds, ratios, sent = time.process_time() - began, {}, []
-        for choice in plan.choices:
+        for choice in (c for c in plan.choices if c.protocol in ("sketch", "pckv", "privkv")):
             infos = list(runs(source, 7, **(choice.options | {"users": plan.users})))
             key = choice.options.get("noise", choice.protocol)
             ratios[key] = f"{median(infos, 'error') / choice.max_error:.2f}"
