@@ -61,6 +61,8 @@ def test_any_app_runs_with_state_on_its_actor_and_its_own_randomness(ray):
         assert len({reply["draw"] for reply in replies}) == 20
         pids = {reply["pid"] for reply in replies}
         assert len(pids - {os.getpid()}) == 2
+        neighbours = grid.send_and_receive(messages[:2])
+        assert {reply.content["reply"]["pid"] for reply in neighbours} == pids
 
         os.kill(pids.pop(), signal.SIGKILL)
         with pytest.raises(FedfreqError, match="a Ray worker died"):

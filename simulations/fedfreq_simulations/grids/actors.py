@@ -1,6 +1,5 @@
 """The Grid whose nodes live on Ray actors. State stays there, and messages travel in batches."""
 
-import math
 import pickle
 from collections import deque
 from collections.abc import Iterator
@@ -40,16 +39,15 @@ class RayGrid(SimulatedGrid):
         super().__init__(nodes, run_config, own=simulation is not None)
         machines = [machine for machine in ray.nodes() if machine["Alive"]]  # type: ignore[no-untyped-call]
         cores = [m["NodeID"] for m in machines for _ in range(int(m["Resources"].get("CPU", 0)))]
-        self._share = math.ceil(nodes / (workers or len(cores) or 1))
+        count = min(workers or len(cores) or 1, nodes)
         # Actors reserve no core, so that a busy cluster or a high --workers cannot block them.
         # Ray would then place them at random, so each is pinned to a core's machine.
         host: Any = ray.remote(num_cpus=0)(NodeHost)
         self._actors = []
-        for first, core in zip(
-            range(0, nodes, self._share), cycle(cores or [machines[0]["NodeID"]])
-        ):
+        # Nodes are dealt in turn, so that any run of ids keeps every actor busy.
+        for first, core in zip(range(count), cycle(cores or [machines[0]["NodeID"]])):
             place = NodeAffinitySchedulingStrategy(core, soft=False)
-            shard = simulation and simulation.shard(range(nodes)[first : first + self._share])
+            shard = simulation and simulation.shard(range(first, nodes, count))
             placed = host.options(scheduling_strategy=place)
             self._actors.append(placed.remote(app, nodes, shard, self.run.override_config))
 
@@ -67,7 +65,7 @@ class RayGrid(SimulatedGrid):
 
         queues: list[list[FlatMessage]] = [[] for _ in self._actors]
         for node_id, message in due:
-            queues[(node_id - FIRST_ID) // self._share].append(message)
+            queues[(node_id - FIRST_ID) % len(queues)].append(message)
         # A few batches an actor, so that the server adds up one while the next is being made.
         size = min(_BATCH, max(len(due) // (4 * len(queues)), 8))
         batches = deque(
