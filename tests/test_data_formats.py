@@ -123,6 +123,20 @@ def test_another_script_is_not_taken_for_western_text(tmp_path):
         read_table(path, Columns(encoding="gzip"))
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("words", [["été", "élève"], ["Größe", "“a” …"], ["a"] * 999 + ["café"]])
+def test_western_text_reads_however_many_its_accents(tmp_path, words, encoding):
+    lines = (f"{user},{words[user % len(words)]}\r\n" for user in range(1000))
+    (path := tmp_path / "a.csv").write_bytes(f"user,item\r\n{''.join(lines)}".encode(encoding))
+    assert set(read_table(path).names) == set(words)
+
+
+def test_one_damaged_cell_does_not_make_a_utf8_file_western(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("item\ncafé\n".encode() + b"th\xe9\n")
+    with pytest.raises(InputError, match="line 3 is not text in the encoding UTF-8"):
+        read_table(path)
+
+
 def test_a_node_takes_its_encoding_from_its_config_and_guesses_nothing(tmp_path):
     FORMS["ansi.csv"](ROWS, path := tmp_path / "a.csv")
     assert "café" not in read_table(path, lenient=True).names

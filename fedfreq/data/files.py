@@ -18,7 +18,8 @@ FilePath = str | PathLike[str]
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 NOT_TEXT = "is not text in the encoding"
-_EXCELS = ["utf_16", "cp1252"]  # what Excel saves when it does not save UTF-8
+_EXCELS = "utf-16", "cp1252"  # what Excel saves when it does not save UTF-8
+_OTHER_SCRIPTS = "cp1251", "cp932"
 
 
 def _unzstd(data: bytes) -> bytes:
@@ -66,15 +67,21 @@ def _only_member(archive: zipfile.ZipFile) -> tuple[bytes, str]:
 
 
 def is_utf8(data: bytes) -> bool:
-    return data.isascii() or data.decode(errors="ignore").encode() == data
+    """Whether most of its bytes beyond ASCII are, so that one damaged cell recodes no other."""
+    if data.isascii():
+        return True
+    text = data.decode(errors="ignore")
+    valid = len(text.encode())
+    return len(data) - valid < valid - len(text.encode("ascii", "ignore"))
 
 
 def likely_encoding(data: bytes) -> str | None:
-    """One of Excel's, if that reads the bytes as sensible text. A node never asks this."""
-    from charset_normalizer import from_bytes
+    """One of Excel's, if the text is likelier to be in that than in others. A node never asks."""
+    import chardet
 
-    best = from_bytes(data, cp_isolation=_EXCELS, enable_fallback=False).best()
-    return best.encoding if best else None
+    among = *_EXCELS, *_OTHER_SCRIPTS
+    found = chardet.detect(data, max_bytes=len(data), include_encodings=among, compat_names=False)
+    return found["encoding"] if found["encoding"] in _EXCELS else None
 
 
 def plain_text(data: bytes, faults: list[str], encoding: str | None = None) -> bytes:
