@@ -198,7 +198,7 @@ def test_counts(read):
         ("item,value\na,high\n", {}, "'high' is not a number"),
         ('item,value\na,"1,500"\n', {}, "thousands mark"),
         ("item;value\na;1.500\nb;2,5\n", {}, "row 2.*thousands mark"),
-        (b"item\ncaf\x81\n", {}, "line 2 is not text in the encoding UTF-8"),
+        (b"item\ncaf\x81\n", {}, "line 2 is not text in the encoding CP1252"),
         (gzip.compress(CLEAN.encode())[:-9], {}, "cannot read"),
         ("user,item,site\n1,a,x\n1,b,y\n", {"node_column": "site"}, "only one"),
     ],

@@ -18,8 +18,10 @@ FilePath = str | PathLike[str]
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 NOT_TEXT = "is not text in the encoding"
-_EXCELS = "utf-16", "cp1252"  # what Excel saves when it does not save UTF-8
-_OTHER_SCRIPTS = "cp1251", "cp932"
+WESTERN = "cp1252"
+_EXCELS = "utf-16", WESTERN  # what Excel saves when it does not save UTF-8
+_OTHER_SCRIPTS = "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"
+_PLAINLY = 0.05  # the confidence that a few words give; a few accents give less
 
 
 def _unzstd(data: bytes) -> bytes:
@@ -76,12 +78,14 @@ def is_utf8(data: bytes) -> bool:
 
 
 def likely_encoding(data: bytes) -> str | None:
-    """One of Excel's, if the text is likelier to be in that than in others. A node never asks."""
+    """One of Excel's, unless the text is plainly in another script. A node never asks this."""
     import chardet
 
     among = *_EXCELS, *_OTHER_SCRIPTS
     found = chardet.detect(data, max_bytes=len(data), include_encodings=among, compat_names=False)
-    return found["encoding"] if found["encoding"] in _EXCELS else None
+    if found["encoding"] in _EXCELS:
+        return found["encoding"]
+    return None if found["confidence"] > _PLAINLY else WESTERN
 
 
 def plain_text(data: bytes, faults: list[str], encoding: str | None = None) -> bytes:

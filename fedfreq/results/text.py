@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedfreq.data.files import WESTERN
 from fedfreq.privacy.guarantee import Guarantee
 
 _NOTABLE = 0.05
@@ -78,6 +79,8 @@ def _simulated(simulation: Mapping[str, Any]) -> dict[str, str]:
     ]
     met = [f"{cleaning[name]:,} {words}" for name, words in _CLEANING.items() if cleaning.get(name)]
     entries = {"Error": f"{', '.join(scores)}. The truth and the error are not private."}
+    if simulation.get("read_as", "").startswith(WESTERN):
+        entries["Read as"] = "Windows-1252 text. If the items look wrong, give another --encoding."
     if strays := simulation.get("outside_examples"):
         shown = (f"{printable(name)!r} ({rows:,})" for name, rows in strays.items())
         entries["Outside"] = f"{', '.join(shown)}. These are not private."

@@ -30,7 +30,8 @@ class Dataset:
 
     ``single_item`` says that the layout gives each user one item. ``cleaning`` describes
     the whole table, before any draw of users. Users ``in_random_order`` were generated
-    independently, and need no shuffling. ``strays`` are examples of items outside the domain.
+    independently, and need no shuffling. ``account`` says how the table was read, and
+    ``strays`` are examples of items outside the domain.
     """
 
     domain: Domain
@@ -41,6 +42,7 @@ class Dataset:
     node_groups: Groups | None = None
     round_groups: Groups | None = None
     in_random_order: bool = False
+    account: str = ""
     strays: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -190,6 +192,7 @@ def _from_table(
         cleaning,
         table.node_groups,
         table.round_groups,
+        account=table.account,
         strays=commonest_outside(table, domain) if cleaning.outside else {},
     )
 

@@ -129,6 +129,7 @@ def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
         "data": simulation.data if isinstance(simulation.data, str) else "a data frame",
         "users": result.truth.users,
         "pairs_left_out": result.truth.pairs_left_out,
+        "read_as": simulation.dataset.account,
         "cleaning": asdict(simulation.dataset.cleaning),
         "outside_examples": dict(simulation.dataset.strays),
         "error": errors(result.estimate, result.truth) | column_errors(result.answer, result.truth),
