@@ -89,7 +89,8 @@ def query(weights, sizes, seed=0, **options):
     given = setting(len(weights), salt=seed, **options)
     sums = ask(given, users, rng)
     truth = np.bincount(users.item, minlength=len(weights)) / len(users)
-    return sums, np.abs(bayes(sums[given.pilot_asks_all :], given.domain).frequency - truth).max()
+    found = bayes(sums[given.pilot_asks_all :], given.domain, None, given.options.target_error)
+    return sums, np.abs(found.frequency - truth).max()
 
 
 def one_each(users):
@@ -173,6 +174,42 @@ def test_a_target_of_one_count_among_many_like_counts_gets_rows_that_tell_them_a
     sums, error = query(1.0 * (LONG <= 2000), one_each(150_000), cohorts=3, target_error=0.0005)
     assert sums[-1].protocol.rows >= 5
     assert error <= 0.0005
+
+
+def test_hedging_lowers_the_largest_error_at_little_cost_in_the_others():
+    errors = []
+    for seed in range(6):
+        rng, sketch = np.random.default_rng(seed), Sketch(len(LONG), 11, 150, bucket_salt=seed)
+        users, listed = draw(1 / LONG, one_each(10_000), rng), domain(len(LONG))
+        sums = [RoundSum(sketch, 0, sketch.encode(users, listed, rng))]
+        plain, hedged, loose = (bayes(sums, listed, None, t) for t in (None, 0.0012, 0.1))
+        assert np.array_equal(loose.frequency, plain.frequency)
+        assert (hedged.low <= hedged.frequency).all()
+        assert (hedged.frequency <= hedged.high).all()
+        truth = np.bincount(users.item, minlength=len(LONG)) / len(users)
+        errors.append([plain.frequency - truth, hedged.frequency - truth])
+    largest, squared = np.abs(errors).max(axis=2).mean(axis=0), np.square(errors).mean(axis=(0, 2))
+    assert largest[1] < 0.96 * largest[0]
+    assert squared[1] < 1.2 * squared[0]
+
+
+def test_only_estimates_that_will_be_hedged_are_sized_for_it():
+    rng = np.random.default_rng(0)
+    given = setting(len(LONG), everyone=True, epsilon="inf", target_error=0.001)
+    past = ask(given, draw(1 / LONG, one_each(15_000), rng), rng, stop=1)
+    hedged, plain = (
+        Sketch.next_round(replace(given, measured=measured), past).protocol
+        for measured in (False, True)
+    )
+    assert (hedged.rows, plain.rows) == (11, 7)
+    assert hedged.length < 0.9 * plain.length
+
+
+def test_a_breakdown_weighs_only_a_groups_part_of_the_loss():
+    size = np.arange(1.0, 60)
+    workload = Workload.of(20_000, np.full(1, 1 / 300), np.full(1, 300), size, 0.25 * 0.8**size)
+    sizer = design.Design(Sketch, setting(300, single=False)).sizer(workload)
+    assert replace(sizer, group_share=0.1).best_bound() < sizer.best_bound()
 
 
 def test_easy_data_gets_a_smaller_sketch():

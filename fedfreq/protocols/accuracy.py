@@ -61,14 +61,18 @@ class CountDistribution:
         place = np.searchsorted(self.items[::-1].cumsum(), np.arange(items) + 0.5)
         return np.asarray(np.append(self.count[::-1], 0)[place])
 
+    def measured(self, variance: float | Floats, tails: Tails = NORMAL) -> Floats:
+        """(counts, scores) the quantiles of each count's measurement."""
+        scores = np.sign(_SCORES) * tails.score(ndtr(-np.abs(_SCORES)))
+        return np.asarray(self.count[:, None] + np.outer(np.sqrt(variance), scores))
+
     def errors(self, variance: float | Floats, tails: Tails = NORMAL) -> Floats:
         """(counts, scores) the posterior mean's error, when the measurement's is at that quantile.
 
         ``variance`` is the measurement's: one for all, or (counts,).
         """
         variance = np.maximum(variance, _LEAST_VARIANCE)
-        scores = np.sign(_SCORES) * tails.score(ndtr(-np.abs(_SCORES)))
-        measured = self.count[:, None] + np.outer(np.sqrt(variance), scores)
+        measured = self.measured(variance, tails)
         gap, total = measured[..., None] - self.count, variance + self.blur
         log = np.log(self.items / np.sqrt(total)) - gap**2 / (2 * total)
         weight = np.exp(np.maximum(log - log.max(axis=-1, keepdims=True), _LOG_FLOOR))

@@ -25,7 +25,7 @@ def deal(rows: Ints, count: Ints, sizes: Ints, rng: np.random.Generator) -> list
     Halving leaves each half only the rows that it holds, so the cost follows the result's size.
     """
     if len(sizes) == 1:
-        return [(rows, count)]
+        return [(rows.astype(np.int32), count.astype(np.int32))]  # all hands are held at once
     half = len(sizes) // 2
     drawn = draw(count, int(sizes[:half].sum()), rng)
     hands = []

@@ -1,6 +1,6 @@
 """Automatic sizes, bounds and plans against runs: ``python -m benchmarks.sizing [PART ...]``.
 
-The parts are classic, promise, defaults and plan. ``--words FILE`` adds a table of words and
+The parts are classic, promise, shapes, defaults and plan. ``--words FILE`` adds a table of words and
 counts without a header, and ``--ratings FILE`` one with the columns user and key.
 """
 
@@ -119,6 +119,31 @@ def promise(shapes: dict[str, Source], hospital: Source) -> None:
         print(f"| {name} | {' | '.join(entries)} |", flush=True)
 
 
+def other_shapes(folder: Path) -> None:
+    """The promise without noise, on shapes, sizes and targets that no constant was chosen on."""
+    rank, rng = np.arange(1.0, 20_001), np.random.default_rng(0)
+    cases: dict[str, tuple[Floats, int, float]] = {
+        "log-normal": (rng.lognormal(0, 2, len(rank)), 15_000, 0.001),
+        "geometric": (np.exp(-rank / 400) + 1e-6, 40_000, 0.0005),
+        "Zipf 0.8": (rank**-0.8, 5000, 0.002),
+        "Zipf 1.1": (rank**-1.1, 200_000, 0.001),
+        "Zipf 0.9, a strict target": (rank**-0.9, 100_000, 0.0003),
+        "three steps": (1.0 + 30 * (rank <= 500) + 300 * (rank <= 40), 60_000, 0.001),
+        "40 just past the target": (1 + 28.0 * (rank <= 40), 30_000, 0.001),
+        "5 just past the target": (1 + 65.0 * (rank <= 5), 10_000, 0.003),
+    }
+    print("| Data | Users | Target | Runs within it | Cells | Largest error over the target |")
+    for name, (weights, users, target) in cases.items():
+        source = weighted(folder / f"{name}.parquet", weights)
+        infos = list(runs(source, 20, users=users, epsilon="inf", target_error=target))
+        held = sum(info["error"] <= target for info in infos)
+        print(
+            f"| {name} | {users:,} | {target} | {held} of 20 | {median(infos, 'cells'):,.0f} "
+            f"| {median(infos, 'error') / target:.2f} |",
+            flush=True,
+        )
+
+
 def defaults(sources: dict[str, Source]) -> None:
     print("| Data | Bound | Cells | Largest error | Best bound given | Its cells | Its error |")
     for name, source in sources.items():
@@ -185,6 +210,8 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
         classic(real)
     if "promise" in parts:
         promise(real | shapes, several["15,000 codes"])
+    if "shapes" in parts:
+        other_shapes(folder)
     if "defaults" in parts:
         defaults({"first names": real["first names"], **several})
     if "plan" in parts:
@@ -215,7 +242,9 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["classic", "promise", "defaults", "plan"])
+    parser.add_argument(
+        "parts", nargs="*", default=["classic", "promise", "shapes", "defaults", "plan"]
+    )
     parser.add_argument("--words", type=Path)
     parser.add_argument("--ratings", type=Path)
     given = parser.parse_args()

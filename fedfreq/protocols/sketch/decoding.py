@@ -1,6 +1,7 @@
 """Decodes all slots and all rounds jointly: from the sums to a measurement of each count."""
 
 from collections import defaultdict
+from functools import reduce
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from fedfreq.protocols.base import RoundSum
 from fedfreq.protocols.bounding import overflow_weight
 from fedfreq.protocols.sketch.clipping import clip_gain
 from fedfreq.protocols.sketch.counters import Counters, Sums
-from fedfreq.protocols.sketch.graph import SummedTable
+from fedfreq.protocols.sketch.graph import SummedTable, ports_of
 from fedfreq.protocols.sketch.mechanism import CountSketch
+from fedfreq.protocols.sketch.memory import blocks, check_decodable
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.sketch.propagation import propagate
 from fedfreq.protocols.tails import Tails
@@ -22,6 +24,7 @@ _ROUGH = 0.2  # the relative error in a number of pairs, where several sizes sha
 _EXACT_SIZES = 4  # up to here each size has a bin of its own
 _NO_PAIRS = 0.1  # the prior needs a mean above 0
 _HEADROOM = 1.2  # the prior reaches this far past the number of users
+_SET_APART = 2  # tables that the design did not count: a pilot's, and that of one cohort alone
 _HIDDEN = 4.0  # deviations of a counter that the first guess allows for
 
 
@@ -39,6 +42,7 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
         p = s.protocol
         hashes = p.dense or (p.rows, p.width, p.bucket_salt, p.sign_salt)
         groups[hashes, s.cohort == only].append(s)
+    check_decodable(counters.sketch, len(sums) - 1, max(len(groups) - _SET_APART, 1))
 
     # In the order of the fingerprints, not even rounding depends on the order of the domain.
     step = counters.sketch.slots_per_item
@@ -51,6 +55,7 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
     ]
     in_cell = Tails(3 * counters.sketch.dispersion)  # the heaviest that one cell's noise can be
     seen = propagate(tables, first_guess(counters, len(order)), only is not None, in_cell)
+    del tables
     tails = _tails(Counters(alike(asked, asked[-1].protocol)), float(np.median(seen.variance)))
     seen = Observations(seen.measured, seen.variance, seen.prior, tails)
     return (seen.learned(EM_STEPS) if tails.kurtosis else seen).at(np.argsort(order))
@@ -73,13 +78,16 @@ def _table(
 ) -> SummedTable:
     """The sum of rounds with the same hashes, with its slots in ``order``."""
     protocol = group[0].protocol
-    table = np.sum([protocol.table(s.total) for s in group], axis=0)
+    table = reduce(np.add, (protocol.table(s.total) for s in group))
     noise = sum(s.protocol.table_variance * s.variance_inflation for s in group)
     gain = 1.0 if protocol.dense else clip_gain(overall, protocol.width)
     if gain < 1:  # two pairs that share a cell and a sign leave an error of 1 there
         pairs = overall.histogram.denoised().pairs(protocol.bound) * users / overall.users
         noise += (1 - gain) * pairs / (2 * protocol.width)
-    return SummedTable.of(table / gain, *protocol.places(domain, order), noise / gain**2, users)
+    ports = np.empty((len(order), protocol.rows), np.int32)
+    for block in blocks(*ports.shape):
+        ports[block] = ports_of(protocol.width, *protocol.places(domain, order[block]))
+    return SummedTable(table.ravel() / gain, ports, noise / gain**2, users)
 
 
 def _tails(counters: Counters, variance: float) -> Tails:

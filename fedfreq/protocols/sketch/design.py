@@ -11,16 +11,18 @@ from fedfreq.arrays import TINY
 from fedfreq.errors import InputError
 from fedfreq.protocols.base import MAX_CELLS, PILOT, PILOT_SHARE, Ask, RoundSum, Setting
 from fedfreq.protocols.bounding import MAX_BOUND
+from fedfreq.protocols.limits import check_kept
 from fedfreq.protocols.sketch import pilot, published
+from fedfreq.protocols.sketch.counters import Counters
 from fedfreq.protocols.sketch.forecast import Forecast, Schedule
 from fedfreq.protocols.sketch.hashing import derive_salt
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.sketch.median import median
+from fedfreq.protocols.sketch.memory import check_decodable
 from fedfreq.protocols.sketch.sizing import Sizer, clip_width
 from fedfreq.protocols.workload import Workload
 
 FALLBACK_BOUND, FALLBACK_CELLS = 8, 30_000  # for when the pilot failed
-MAX_EDGES = 1_000_000_000  # about 7 GB
 _DENSE_SLOTS = 16_384  # up to here, the least noise is worth one cell an item: some 40 kB
 _EXACT_SLOTS = 30_000  # without noise, a domain up to this size is counted exactly
 
@@ -74,6 +76,7 @@ class Design:
 
     def next_round(self, past: Sequence[RoundSum[CountSketch]]) -> Ask[CountSketch] | None:
         if not past and self.wants_pilot:
+            self._check_fits(self._smallest())
             return Ask(self._pilot(), PILOT)
         cohort = past[-1].cohort + 1 if past else 0
         if cohort == self.setting.cohorts:
@@ -81,31 +84,33 @@ class Design:
         if cohort:
             return Ask(self._salted(past[-1].protocol, cohort), cohort)
         sketch = self._after_pilot(past[0]) if past and not past[0].failed else self._unseen()
-        self._check_decodable(sketch)
+        self._check_fits(sketch)
         return Ask(self._salted(sketch, cohort), cohort)
 
     def sketch(
         self, cohort: int, rows: int, width: int, bound: int, **shares: float
     ) -> CountSketch:
         """The noised sketch of one round: dense when that is no larger than rows x width."""
-        options, domain = self.options, self.setting.domain
+        options, sketch = self.options, self._unnoised(rows, width, bound)
+        if self.setting.pilot_asks_all:
+            sketch = replace(sketch, share=_BUDGET_SHARE if cohort == PILOT else 1 - _BUDGET_SHARE)
+        sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, **shares)
+        return self._salted(sketch, cohort)
+
+    def _unnoised(self, rows: int, width: int, bound: int) -> CountSketch:
+        domain = self.setting.domain
         dense = self.slots <= rows * width or (rows == 1 and self.size <= width)
         shape = (1, self.slots) if dense else (rows, width)
-        share = _BUDGET_SHARE if cohort == PILOT else 1 - _BUDGET_SHARE
-        sizes, share = not self.setting.single_item, share if self.setting.pilot_asks_all else 1.0
-        sketch = self.kind(
+        return self.kind(
             len(domain),
             *shape,
             bound,
             dense,
             domain.has_values,
-            sizes,
-            share=share,
+            not self.setting.single_item,
             groups=self.setting.groups,
             tiers=self.setting.tiers if rows else 1,
         )
-        sketch = sketch.noised(options.epsilon, options.delta, options.adjacency, **shares)
-        return self._salted(sketch, cohort)
 
     def sizer(self, workload: Workload, first: RoundSum[CountSketch] | None = None) -> Sizer:
         """For the rounds after the pilot ``first``."""
@@ -123,7 +128,9 @@ class Design:
         build = (
             partial(self.sketch, 0, users=_RARE_USERS_SHARE) if rare else partial(self.sketch, 0)
         )
-        return Sizer(workload, schedule, build, self.rows, not options.rows)
+        groups = np.array([group.users for group in Counters([first]).by_group()] if first else [1])
+        group_share = math.sqrt(np.mean((groups / groups.sum()) ** 2))
+        return Sizer(workload, schedule, build, self.rows, not options.rows, group_share)
 
     def _pilot(self) -> CountSketch:
         if self.setting.pilot_asks_all and not (self._needs_table or self.options.target_error):
@@ -176,8 +183,9 @@ class Design:
         error = target or max(forecast.largest_error(best), 1 / fit.users)
         if target:
             cautions = (np.arange(_WORKLOADS) + 0.5) / _WORKLOADS
-            workloads = [fit.workload(1, caution) for caution in cautions]
-            sketch, reachable = sizer.for_target(bound, target, workloads)
+            workloads = fit.workloads(1, cautions)
+            hedged = not (self.setting.groups or self.setting.measured)
+            sketch, reachable = sizer.for_target(bound, target, workloads, hedged=hedged)
             if reachable > target:
                 raise InputError(self._unreachable(forecast, reachable))
         else:
@@ -201,14 +209,20 @@ class Design:
             width = min(bound, FALLBACK_BOUND) * published.worst_case_width(target, math.inf)
         return self.sketch(0, self.rows, width, bound)
 
+    def _smallest(self) -> CountSketch:
+        """The narrowest table that the pilot can lead to, with all the rows that it may have."""
+        if self._needs_table or self.options.target_error or self.options.width:
+            return self._unnoised(self.rows, self.options.width or 1, 1)
+        return self._unnoised(1, self.slots, 1)
+
+    def _check_fits(self, sketch: CountSketch) -> None:
+        check_kept(self.setting.cohorts, sketch.length)
+        self._check_decodable(sketch)
+
     def _check_decodable(self, sketch: CountSketch) -> None:
         """The joint decoder holds every slot's place in every row of every distinct table."""
         tables = 1 if sketch.dense or self.options.hashes == "shared" else self.setting.cohorts
-        if sketch.slots * sketch.rows * tables > MAX_EDGES:
-            raise InputError(
-                f"items x rows x rounds is at most {MAX_EDGES:,} for the joint decoder: lower "
-                "--rounds or --rows, or give --hashes shared or --estimator median"
-            )
+        check_decodable(sketch, self.setting.cohorts, tables)
 
     def _unreachable(self, forecast: Forecast, reachable: float) -> str:
         options = self.options

@@ -18,6 +18,7 @@ from fedfreq.privacy.noise import fourth_cumulant
 from fedfreq.protocols.accuracy import CHANCES, CountDistribution, least_limit
 from fedfreq.protocols.bounding import overflow_weight
 from fedfreq.protocols.losses import TOP, Losses
+from fedfreq.protocols.sketch.hedging import shifts
 from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.protocols.tails import Tails
 from fedfreq.protocols.workload import Workload
@@ -85,8 +86,11 @@ class Forecast:
                 break
         return variance
 
-    def within(self, sketch: CountSketch) -> Callable[[float], float]:
-        """The chance that every frequency is right to within a limit, as a function of that."""
+    def within(self, sketch: CountSketch, target: float | None = None) -> Callable[[float], float]:
+        """The chance that every frequency is right to within a limit, as a function of that.
+
+        The estimates are hedged for the ``target``, if there is one.
+        """
         items, users = self._items, self.workload.users
         step, schedule = sketch.slots_per_item, self.schedule
         variance, copies = (
@@ -101,7 +105,11 @@ class Forecast:
         )
         tails = Tails(cumulant / max(variance, EXACT) ** 2)
         count = items.count / self._asked
-        kept = (count[:, None] + items.errors(variance, tails) / self._asked).clip(0)
+        error = items.errors(variance, tails)
+        if target:
+            prior, limit = (items.count, items.blur, items.items), target * users * self._asked
+            error += shifts(items.measured(variance, tails), variance, *prior, limit)
+        kept = (count[:, None] + error / self._asked).clip(0)
         if losses := self._losses(sketch):
             kept = losses.estimate(kept, math.sqrt(variance), items.highest(TOP) / self._asked)
         error = kept - (count + self.workload.lost(self.bound, count))[:, None]

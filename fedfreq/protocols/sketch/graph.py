@@ -6,14 +6,16 @@ subtract. That folds the signs into the indices.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from fedfreq.arrays import Floats, Ints
+from fedfreq.protocols.sketch.memory import blocks
 
 _MIN_NOISE = 0.02  # exact tables get a variance too, far below the step between two counts
 _PSEUDO_CELLS = 20  # of ratio 1, added to each table, since a mean over few cells is noisy
@@ -39,11 +41,42 @@ class SummedTable:
         cls, table: Floats | Ints, buckets: Ints, signs: Ints, noise: float, users: float
     ) -> Self:
         """From a (rows, width) table and (rows, slots) buckets and signs."""
-        ports = buckets.astype(np.int32)
-        ports += np.arange(0, table.size, table.shape[1], dtype=np.int32)[:, None]
-        ports *= 2
-        ports += signs < 0
-        return cls(table.ravel().astype(float), np.ascontiguousarray(ports.T), noise, users)
+        ports = np.ascontiguousarray(ports_of(table.shape[1], buckets, signs))
+        return cls(table.ravel().astype(float), ports, noise, users)
+
+
+def ports_of(width: int, buckets: Ints, signs: Ints) -> NDArray[np.int32]:
+    """(slots, rows) from (rows, slots) buckets and signs."""
+    ports = buckets.astype(np.int32)
+    ports += width * np.arange(len(ports), dtype=np.int32)[:, None]
+    ports *= 2
+    ports += signs < 0
+    return ports.T
+
+
+class _Links:
+    """A table's (slots, ports) matrix of ones. It comes in blocks, which share their entries."""
+
+    def __init__(self, table: SummedTable, ones: NDArray[np.float32], starts: NDArray[np.int32]):
+        self._blocks = []
+        for block in blocks(*table.ports.shape):
+            ports, size = table.ports[block], 2 * len(table.cells)
+            # SciPy's constructors would copy a small view of a large array.
+            pair = csr_array((len(ports), size)), csc_array((size, len(ports)))
+            for matrix in pair:
+                matrix.data, matrix.indices = ones[: ports.size], ports.ravel()
+                matrix.indptr = starts[: len(ports) + 1]
+            self._blocks.append((block, *pair))
+
+    def spread(self, values: NDArray[np.float32]) -> Floats:
+        """(ports,) the sums of (slots,) values."""
+        sums = (transposed @ values[block] for block, _, transposed in self._blocks)
+        return np.asarray(reduce(np.add, sums))
+
+    def collect(self, values: NDArray[np.float32], total: NDArray[np.float32]) -> None:
+        """Add each slot's sum of (ports,) values to the (slots,) ``total``."""
+        for block, matrix, _ in self._blocks:
+            total[block] += matrix @ values
 
 
 class Graph:
@@ -68,17 +101,17 @@ class Graph:
         self._tables = tables
         self._offsets = np.cumsum([0, *sizes])
         self._row_splits = np.cumsum(rows[:-1], dtype=int)
-        ones = {n: np.ones(slots * n, np.float32) for n in set(rows)}
-        starts = {n: np.arange(0, slots * n + 1, n, dtype=np.int32) for n in set(rows)}
-        self._links = [
-            csr_array((ones[n], table.ports.ravel(), starts[n]), (slots, 2 * size))
-            for table, n, size in zip(tables, rows, sizes, strict=True)
-        ]
-        self._transposed = [link.T for link in self._links]
+        edges = {n: next(blocks(slots, n)).stop * n for n in set(rows)}
+        ones = np.ones(max(edges.values()), np.float32)
+        starts = {n: np.arange(0, edges[n] + 1, n, dtype=np.int32) for n in edges}
+        self._links = [_Links(t, ones, starts[n]) for t, n in zip(tables, rows, strict=True)]
         # Sums that ignore signs are the same for tables with the same buckets, such as hybrid ones.
         self._twin = [0]
         for t, (before, table) in enumerate(pairwise(tables), 1):
-            same = sizes[t - 1] == sizes[t] and np.array_equal(before.ports >> 1, table.ports >> 1)
+            same = sizes[t - 1] == sizes[t] and all(
+                np.array_equal(before.ports[block] >> 1, table.ports[block] >> 1)
+                for block in blocks(slots, rows[t])
+            )
             self._twin.append(self._twin[-1] if same else t)
         self.load = self.spread_unsigned(np.ones(slots), np.zeros(0, np.int64))
         self.collided = self.load > 1
@@ -89,12 +122,12 @@ class Graph:
     def spread_signed(self, values: Floats, skipped: Ints) -> Floats:
         """(cells,) the signed sums of (slots,) values, without the ``skipped`` slots."""
         kept = _without(values, skipped)
-        return net(np.concatenate([links @ kept for links in self._transposed], dtype=float))
+        return net(np.concatenate([links.spread(kept) for links in self._links], dtype=float))
 
     def spread_unsigned(self, values: Floats, skipped: Ints) -> Floats:
         """(cells,) the plain sums of (slots,) values, without the ``skipped`` slots."""
         kept = _without(values, skipped)
-        sums = {t: self._transposed[t] @ kept for t in set(self._twin)}
+        sums = {t: self._links[t].spread(kept) for t in set(self._twin)}
         return gross(np.concatenate([sums[t] for t in self._twin], dtype=float))
 
     def collect_signed(self, values: Floats) -> Floats:
@@ -112,7 +145,7 @@ class Graph:
         """(slots,) the sums of the values at the ports of the given tables."""
         total = np.zeros(self.slots, np.float32)
         for table, values in ports.items():
-            total += self._links[table] @ values.astype(np.float32)
+            self._links[table].collect(values.astype(np.float32), total)
         return total.astype(float)
 
     def ports(self, slots: Ints) -> Ints:

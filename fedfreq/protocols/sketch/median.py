@@ -10,6 +10,7 @@ from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.measurements import DOWN, UP
 from fedfreq.protocols.sketch.counters import Counters, Sums
 from fedfreq.protocols.sketch.mechanism import CountSketch
+from fedfreq.protocols.sketch.memory import blocks
 
 
 def median_counts(sums: Sums, domain: Domain) -> Floats:
@@ -23,11 +24,14 @@ def median_counts(sums: Sums, domain: Domain) -> Floats:
         groups[s.protocol.rows, s.protocol.width, s.protocol.bucket_salt].append(s)
     counts = np.zeros(sums[0].protocol.slots)
     for group in groups.values():
-        readings = np.zeros((group[0].protocol.rows, len(counts)))
-        for s in group:
-            buckets, signs = s.protocol.places(domain)
-            readings += signs * np.take_along_axis(s.protocol.table(s.total), buckets, axis=1)
-        counts += np.median(readings, axis=0)
+        rows = group[0].protocol.rows
+        for block in blocks(len(counts), rows):
+            slots = np.arange(block.start, block.stop)
+            readings = np.zeros((rows, len(slots)))
+            for s in group:
+                buckets, signs = s.protocol.places(domain, slots)
+                readings += signs * np.take_along_axis(s.protocol.table(s.total), buckets, axis=1)
+            counts[block] += np.median(readings, axis=0)
     return counts
 
 

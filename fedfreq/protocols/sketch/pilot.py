@@ -61,9 +61,17 @@ class PilotFit:
 
         Hardness is that of the instance rule, for an ``error`` in the share of all pairs.
         """
+        return self.workloads(error, np.array([caution]))[0]
+
+    def workloads(self, error: float, cautions: Floats) -> list[Workload]:
+        """That of each of the (n,) ``cautions``. One that is chosen twice is the same object."""
         order = np.argsort(self.items @ np.minimum(self.share, error) ** 2)
-        chosen = order[np.searchsorted(self.weight[order].cumsum(), caution)]
-        return Workload.of(self.users, self.share, self.items[chosen], self.size, self.part)
+        chosen = order[np.searchsorted(self.weight[order].cumsum(), cautions)].tolist()
+        made = {
+            index: Workload.of(self.users, self.share, self.items[index], self.size, self.part)
+            for index in set(chosen)
+        }
+        return [made[index] for index in chosen]
 
 
 def read(pilot: RoundSum[CountSketch]) -> PilotFit:

@@ -15,6 +15,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats, Ints
 from fedfreq.protocols.sketch.graph import Graph, SummedTable, gross, net, signed, unsigned
+from fedfreq.protocols.sketch.memory import most_strong
 from fedfreq.protocols.sketch.pooling import Drift, Measurements, Parts
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.tails import NORMAL, Tails
@@ -26,7 +27,6 @@ _EM_STEPS_PER_PASS = 5  # a pass resumes from the last prior
 _START_MARGIN = 4  # on the first variance, since the median cell misses the frequent slots
 _MASS_SLACK = 1.25  # posterior means may add up to this times the most pairs expected
 _WEAK = 0.05  # a weak slot's largest signal-to-noise ratio in one table; lower is slower
-_STRONG_PER_CELL, _STRONG_EXTRA = 4, 500  # limit the strong slots, and so the cost of a pass
 _HETEROGENEOUS = 0.25  # a frequency's squared relative spread at which rounds may be read apart
 _EDGES_AT_ONCE = 1 << 17  # keeps the temporary arrays small
 _TINY = 1e-12  # guards against division by zero
@@ -54,20 +54,24 @@ def propagate(
         return joint
 
     guesses = [prior.of_share(share) for share in graph.share[:, 0]]
+    to_beat = 0.0
     if beliefs.drift.common * graph.tables > _HETEROGENEOUS:
         # Rounds this different may mislead each other more than they help. The joint variance
         # is then too small by about the largest overdispersion.
-        apart = [
-            propagate([table], guess, tails=tails)
-            for table, guess in zip(tables, guesses, strict=True)
-        ]
-        measured = np.sum([each.measured for each in apart], axis=0)
-        variance = np.sum([each.variance for each in apart], axis=0)
-        if np.median(variance) < beliefs.overdispersion.max() * np.median(joint.variance):
-            return apart[0] if first else Observations(measured, variance, prior).learned(EM_STEPS)
+        to_beat = beliefs.overdispersion.max() * np.median(joint.variance)
     if first:
-        return Observations(*beliefs.in_first_table(), guesses[0]).learned(EM_STEPS)
-    return joint
+        joint = Observations(*beliefs.in_first_table(), guesses[0]).learned(EM_STEPS)
+    if not to_beat:
+        return joint
+    del beliefs, graph
+    measured, variance = np.zeros((2, len(joint.measured)))
+    for table, guess in zip(tables[::-1], guesses[::-1], strict=True):  # ends with the first
+        apart = propagate([table], guess, tails=tails)
+        measured += apart.measured
+        variance += apart.variance
+    if np.median(variance) >= to_beat:
+        return joint
+    return apart if first else Observations(measured, variance, prior).learned(EM_STEPS)
 
 
 class _Beliefs:
@@ -245,7 +249,7 @@ class _Beliefs:
         square = np.maximum(variance, self.variance) + (mean - self.prior.median) ** 2
         weight = square / observed.variance
         strong = np.flatnonzero(weight * graph.share.max() > _WEAK)
-        if len(strong) > (most := _STRONG_PER_CELL * graph.largest + _STRONG_EXTRA):
+        if len(strong) > (most := most_strong(graph.largest, len(graph.table_of_row))):
             strong = np.sort(strong[np.argpartition(weight[strong], -most)[-most:]])
         # Slots that stay strong keep their messages. New ones start from their marginals.
         place = np.full(graph.slots, -1)

@@ -1,6 +1,7 @@
 """Chooses the bound and the table for a workload, by the errors that `forecast` predicts."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ _PLANNED_LOSS = 0.4  # the part of a target that the loss may be, since one item
 _UNSEEN_LOSS = 4.5  # deviations
 _FEWEST_CELLS = 512  # fewer would save little beside the secure sum's keys and shares
 _SHORTFALL = 1.2  # the decoder's error over the forecast, which takes the prior as known
+_FREE_SHORTFALL = 1.08  # the same in _FREE_ROWS, where the forecast is closer
 _LEARNING = 128  # the cells that learning the prior costs, which tells in a small table
 _ROUNDS_MARGIN = 1.15  # the forecast takes an item's cell-mates to change from round to round
 # On flat data the error falls off a cliff at some width, which a real decoder reaches later.
@@ -33,6 +35,8 @@ _WIDTH_STEP = 1.03  # the search for a width stops within this ratio
 _FEWER_ROWS = (5, 3)  # with one or two, items that share all their cells cannot be told apart
 # In three rows the decoder now and then swaps items of like counts, which no forecast here covers.
 _FEWEST_SURE_ROWS = 5
+# With no noise and no clip, rows cost only time, and more make the largest errors rarer.
+_FREE_ROWS = 11
 
 Build = Callable[[int, int, int], CountSketch]
 """The noised sketch for (rows, width, bound), which is dense if that takes no more cells."""
@@ -45,13 +49,18 @@ def clip_width(companions: float) -> int:
 
 @dataclass(frozen=True)
 class Sizer:
-    """With ``may_drop_rows``, a table may have fewer than ``rows``, which need less noise."""
+    """With ``may_drop_rows``, a table may have fewer than ``rows``, which need less noise.
+
+    In a breakdown, a cell bears only its group's part of the loss. ``group_share`` is the root mean
+    square of the groups' shares of the users.
+    """
 
     workload: Workload
     schedule: Schedule
     build: Build
     rows: int
     may_drop_rows: bool
+    group_share: float = 1.0
 
     def largest(self, bound: int) -> CountSketch:
         """One cell an item."""
@@ -62,7 +71,10 @@ class Sizer:
             sketch = self.build(self.rows, width, bound) if width else self.largest(bound)
             return self.schedule.noise(sketch) * sketch.slots_per_item
 
-        return best_bound(self.largest(1).domain_size, variance, self.workload.loss)
+        def loss(bound: int) -> float:
+            return self.group_share * self.workload.loss(bound)
+
+        return best_bound(self.largest(1).domain_size, variance, loss)
 
     def best_rows(self, sketch: CountSketch) -> CountSketch:
         """The table of no more cells that has the least error."""
@@ -102,23 +114,29 @@ class Sizer:
         return self.best_rows(self._narrowest(bound, enough, cells) or dense)
 
     def for_target(
-        self, bound: int, target: float, workloads: Sequence[Workload]
+        self, bound: int, target: float, workloads: Sequence[Workload], *, hedged: bool = False
     ) -> tuple[CountSketch, float]:
         """The smallest sketch that meets the target, or else the most accurate one, and the least
-        target that can be met. ``workloads`` are equally likely.
+        target that can be met. ``workloads`` are equally likely, and ``hedged`` says that the
+        estimator will be told the target, which helps only without noise.
         """
         dense = self.largest(bound)
-        forecasts = [Forecast(workload, self.schedule, dense) for workload in workloads]
+        repeats = Counter(workloads)
+        distinct = {workload: Forecast(workload, self.schedule, dense) for workload in repeats}
+        forecasts = [distinct[workload] for workload in workloads]
+        one_round = self.schedule.rounds == 1
+        hedged &= not dense.table_variance
+        free = hedged and self.may_drop_rows and one_round and bound == 1
 
         def holds(sketch: CountSketch, margin: float, limit: float) -> bool:
             narrower = replace(sketch, width=round(sketch.width / margin - _LEARNING / sketch.rows))
-            return bool(
-                np.mean([forecast.within(narrower)(limit) for forecast in forecasts]) >= SURE
-            )
+            chances = [each.within(narrower, target * hedged)(limit) for each in distinct.values()]
+            return bool(np.average(chances, weights=list(repeats.values())) >= SURE)
 
         def enough(sketch: CountSketch) -> bool:
-            margin = 1 if self.schedule.rounds == 1 else _ROUNDS_MARGIN
-            return holds(sketch, margin, target / _SHORTFALL) and holds(sketch, _CLIFF, 2 * target)
+            margin = 1 if one_round else _ROUNDS_MARGIN
+            limit = target / (_FREE_SHORTFALL if free else _SHORTFALL)
+            return holds(sketch, margin, limit) and holds(sketch, _CLIFF, 2 * target)
 
         reachable = _SHORTFALL * error_bound(forecasts, dense, SURE)
         # The loss can be more than the pilot saw, and yet too little for the rounds to show.
@@ -132,7 +150,7 @@ class Sizer:
         # Where noise is what limits the accuracy, fewer rows may succeed in fewer cells.
         fewer = [_FEWEST_SURE_ROWS] if self.may_drop_rows and dense.table_variance else []
         found = dense
-        for rows in (*fewer, self.rows):
+        for rows in (*fewer, _FREE_ROWS if free else self.rows):
             cells = found.rows * found.width - 1
             found = replace(self, rows=rows)._narrowest(bound, enough, cells) or found
         return found, reachable
