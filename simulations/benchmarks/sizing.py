@@ -1,7 +1,7 @@
 """Automatic sizes, bounds and plans against runs: ``python -m benchmarks.sizing [PART ...]``.
 
-The parts are classic, promise, shapes, defaults and plan. ``--words FILE`` adds a table of words and
-counts without a header, and ``--ratings FILE`` one with the columns user and key.
+The parts are classic, promise, shapes, defaults and plan. ``--words FILE`` adds a table of words
+and counts without a header, and ``--ratings FILE`` one with the columns user and key.
 """
 
 import argparse
