@@ -161,6 +161,14 @@ def test_any_two_hyperplanes_meet_alike(prime, dimension):
     assert differences.tolist() == [plane] + [shared] * (every - 1)
 
 
+@pytest.mark.parametrize(("size", "weight"), [(50, 5), (50, 40), (2000, 600)])
+def test_subsets_are_uniform(size, weight):
+    drawn = subsets.subsets(400, size, weight, np.random.default_rng(0))
+    assert (np.diff(np.sort(drawn)) > 0).all()
+    share, seen = weight / size, np.bincount(drawn.ravel(), minlength=size)
+    assert np.mean((seen - 400 * share) ** 2) == pytest.approx(400 * share * (1 - share), rel=0.5)
+
+
 def test_nodes_and_saved_rounds_keep_the_same_tables():
     assert modular.hyperplane(3, 3).tolist() == [1, 2, 4, 10]
     assert CMS(3, 1.0, 7, 2, 256)._every(np.arange(3)).tolist() == [[36, 176, 201], [1, 200, 169]]
@@ -223,7 +231,8 @@ def test_intervals_cover_and_detections_are_true(name, epsilon):
         options = {"protocol": name, "epsilon": epsilon, "estimator": estimator}
         found = listed({"item": item}, 1000, **options).estimate
         covered = (found.low <= truth) & (truth <= found.high)
-        assert covered.mean() > 0.935
+        assert covered.mean() > 0.95
+        assert covered[np.argsort(-found.frequency)[:50]].mean() >= 0.9
         assert np.sum(truth[found.detected] == 0) <= 0.05 * found.detected.sum() + 1
         assert found.detected[1] or (name, epsilon) == ("grr", 1)
         errors[estimator] = np.mean((found.frequency - truth) ** 2)
@@ -250,7 +259,7 @@ def test_heavy_users_and_users_without_items_keep_intervals_honest(name, bound):
     found = result.estimate
     assert result.info["pilot"] == (bound is None)
     assert np.mean((found.low <= truth) & (truth <= found.high)) >= 0.9
-    assert (found.high - found.low).max() < 0.3
+    assert (found.high - found.low).max() < 0.35  # a bound of 40 alone gives a deviation of 0.07
     assert any("outside the domain" in warning for warning in result.info["warnings"])
 
 
@@ -277,7 +286,7 @@ def test_plain_replies_sum_exactly_and_have_the_size_that_is_accounted(oracle):
 
 def test_reports_have_their_true_sizes():
     bits = [oracle.report_bits for oracle in every(499, 4.0)]
-    assert bits == [9, 500, 500, 500, 69, 9, 12, 15, 22]
+    assert bits == [9, 500, 500, 500, 69, 9, 12, 16, 22]
     assert math.log2(math.comb(500, 9)) == pytest.approx(62, abs=1)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import populations
 from benchmarks.peers import LDP_PEERS, run_peer
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.data import builtin
 from fedfreq.domain import Domain
 from fedfreq.options import Options
@@ -28,7 +28,7 @@ from fedfreq_simulations.studies.words import web_words
 
 ORACLES = {n: kind for n in BUILT_IN if issubclass(kind := protocol_named(n), Oracle)}
 EPSILONS, REPEATS = (1.0, 4.0), 3
-TIMED_USERS = 250_000
+TIMED_USERS, TIMED_BITS = 250_000, 10_000_000
 
 POST_PROCESSING = """
 from multi_freq_ldpy.estimators.Histogram_estimator import IBU, MI
@@ -154,17 +154,24 @@ def accuracy() -> None:
     print(f"Geometric mean: {np.exp(np.mean(np.log(ratios))):.2f}")
 
 
-def seconds(name: str, items: Ints, domain: Domain, epsilon: float, singly: bool) -> float:
-    """With no table left from an earlier run. ``singly`` makes every user's own report."""
+def rate(name: str, items: Ints, domain: Domain, epsilon: float, singly: bool = False) -> float:
+    """Users a second, with no table left from an earlier run.
+
+    ``singly`` makes each user's own report. Long ones are timed on a sample, as the peers' are.
+    """
     for table in (modular.hyperplane, modular.logarithms):
         table.cache_clear()
     began, rng = time.process_time(), generator()
     oracle = main_round(name, domain, epsilon)
-    total = oracle.encode(Users.one_item_each(items[: 0 if singly else None]), domain, rng)
     if singly:
-        total += np.append(len(items), Oracle.tally(oracle, items, rng))
+        sample = items[: TIMED_BITS // oracle.report_bits]
+        total = np.append(len(sample), Oracle.tally(oracle, sample, rng))
+    else:
+        total = oracle.encode(Users.one_item_each(items), domain, rng)
+    encoded = time.process_time()
     oracle.estimators()["bayes"]([RoundSum(oracle, 0, total)], domain)
-    return time.process_time() - began
+    encoding = (encoded - began) * len(items) / int(total[0])
+    return len(items) / (encoding + time.process_time() - encoded)
 
 
 def speed() -> None:
@@ -174,36 +181,34 @@ def speed() -> None:
         items = generator(0).choice(size, TIMED_USERS, p=commonest("words", size))
         peers = run_peer(LDP_PEERS, TIMING, items, [size, epsilon, TIMED_USERS])
         for name in ORACLES:
-            rate = len(items) / min(seconds(name, items, domain, epsilon, False) for _ in range(2))
-            few = items[: max(len(items) * 100 // size, 1)]
-            few = items if main_round(name, domain, epsilon).one_hot else few
-            singly = len(few) / seconds(name, few, domain, epsilon, True)
+            ours, peer = max(rate(name, items, domain, epsilon) for _ in range(2)), peers[name]
+            singly = rate(name, items, domain, epsilon, singly=True)
             print(
-                f"| {size:,} | {epsilon:g} | {name} | {rate:,.0f} | {peers[name]:,.0f} "
-                f"| {rate / peers[name]:,.1f} | {singly / peers[name]:,.1f} |"
+                f"| {size:,} | {epsilon:g} | {name} | {ours:,.0f} | {peer:,.0f} "
+                f"| {ours / peer:,.1f} | {singly / peer:,.1f} |"
             )
 
 
 def intervals() -> None:
-    """The least coverage of any oracle, on populations that are made to break intervals."""
-    print("| Population | Epsilon | All items | 20 most frequent | False among detected |")
+    """On populations that are made to break intervals, with one run of each oracle."""
+    print("| Population | Epsilon | All | 20 commonest | 20 ranked highest | Falsely detected |")
+    table = []
     for (title, groups), epsilon in product(populations.POPULATIONS.items(), EPSILONS):
         data = populations.dataset(groups, np.random.default_rng(0))
         truth = np.bincount(data.users.item, minlength=len(data.domain)) / len(data.users)
-        top, rows = np.argsort(-truth)[:20], []
-        for name, seed in product(ORACLES, range(REPEATS)):
+        rows = []
+        for seed, name in enumerate(ORACLES, len(table) * len(ORACLES)):
             options = {"epsilon": epsilon, "nodes": 1, "aggregation": "plain", "seed": seed}
             found = shortcut.run(data, protocol=name, **options).estimate
-            covered = (found.low - 1e-12 <= truth) & (truth <= found.high + 1e-12)  # type: ignore[operator]
+            assert found.low is not None
+            assert found.high is not None
+            covered = (found.low - TINY <= truth) & (truth <= found.high + TINY)
+            tops = (covered[np.argsort(-each)[:20]].mean() for each in (truth, found.frequency))
             marked = truth[found.detected]
-            rows.append(
-                [covered.mean(), covered[top].mean(), np.sum(marked == 0) / max(len(marked), 1)]
-            )
-        each = np.reshape(rows, (len(ORACLES), REPEATS, -1)).mean(axis=1)
-        print(
-            f"| {title} | {epsilon:g} | {each[:, 0].min():.3f} | {each[:, 1].mean():.3f} "
-            f"| {each[:, 2].mean():.3f} |"
-        )
+            rows.append([covered.mean(), *tops, np.sum(marked == 0) / max(len(marked), 1)])
+        table.append(np.mean(rows, axis=0))
+        print(f"| {title} | {epsilon:g} | {' | '.join(f'{each:.3f}' for each in table[-1])} |")
+    print(f"Least: {np.min(table, axis=0).round(3)}; mean: {np.mean(table, axis=0).round(3)}")
 
 
 if __name__ == "__main__":

@@ -249,8 +249,11 @@ class Oracle(KeyValueProtocol):
         return self.of_items(self.inputs(total))
 
     def of_items(self, every: KeyCounts) -> KeyCounts:
-        arrays = {k: v for k, v in vars(every).items() if isinstance(v, np.ndarray)}
-        return replace(every, **{name: each[: self.domain_size] for name, each in arrays.items()})
+        """The counts of the domain's items alone."""
+        trials, support, dummy = (
+            each[: self.domain_size] for each in (every.trials, every.present, every.dummy)
+        )
+        return replace(every, trials=trials, present=support, plus=support, dummy=dummy)
 
     def too_noisy(self, counts: KeyCounts) -> str | None:
         return "the noise hides every item; --protocol sketch would do better"

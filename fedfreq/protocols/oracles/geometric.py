@@ -83,7 +83,7 @@ class PGR(Oracle):
 
     @property
     def width(self) -> int:
-        return round(_points(*self.space))
+        return int(_points(*self.space))
 
     def chances(self) -> tuple[float, float]:
         return _chances(*self.space, self.odds)

@@ -17,6 +17,7 @@ from fedfreq.protocols.sketch.hashing import buckets
 from fedfreq.summation import Layout
 
 _LEAST_PRIME = 500  # one hash in so many says nothing, which adds 0.4% to the variance
+_A_BUCKET = 10  # functions, so that the constant one gives all inputs under 5% of their noise
 _AT_ONCE = 1 << 16  # hashes that are worked out together, within a processor's cache
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's step, which its finaliser is made for
 
@@ -106,7 +107,9 @@ class OLH(Unary):
 
     @property
     def _prime(self) -> int:
-        return modular.prime_from(max(self.size, _LEAST_PRIME), self.buckets)
+        return modular.prime_from(
+            max(self.size, _LEAST_PRIME, _A_BUCKET * self.buckets), self.buckets
+        )
 
     @property
     def _fits(self) -> bool:

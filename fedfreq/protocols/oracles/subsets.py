@@ -5,15 +5,19 @@ import numpy as np
 from fedfreq.arrays import Ints
 
 _AT_ONCE = 1 << 18  # elements that are sorted together, within a processor's cache
+_SINGLY = 500  # from this weight, a call for each subset is quicker than sorting
 # Sweeping over the elements takes, for each one, about as long as drawing so many into subsets.
 _SWEEP_COST = 1000
 
 
 def subsets(users: int, size: int, weight: int, rng: np.random.Generator) -> Ints:
-    """(users, weight) distinct elements of range(size) in each row, in rising order.
+    """(users, weight) distinct elements of range(size) in each row.
 
     Repeats are drawn again. That treats all elements alike, so every subset is as likely.
     """
+    if weight >= _SINGLY:
+        each = [rng.choice(size, weight, replace=False, shuffle=False) for _ in range(users)]
+        return np.array(each, np.int64).reshape(users, weight)
     if 2 * weight > size:
         left = np.ones((users, size), bool)
         np.put_along_axis(left, subsets(users, size, size - weight, rng), False, axis=1)
