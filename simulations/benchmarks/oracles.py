@@ -192,7 +192,7 @@ def speed() -> None:
 def intervals() -> None:
     """On populations that are made to break intervals, with one run of each oracle."""
     print("| Population | Epsilon | All | 20 commonest | 20 ranked highest | Falsely detected |")
-    table = []
+    table: list[Floats] = []
     for (title, groups), epsilon in product(populations.POPULATIONS.items(), EPSILONS):
         data = populations.dataset(groups, np.random.default_rng(0))
         truth = np.bincount(data.users.item, minlength=len(data.domain)) / len(data.users)
