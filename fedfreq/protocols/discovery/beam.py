@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from fedfreq.arrays import Floats, Ints, Words
@@ -16,11 +15,11 @@ from fedfreq.protocols.discovery.code import BLOCK, BLOCKS, BYTES, TreeCode
 from fedfreq.protocols.discovery.evidence import UNIT, Scores
 from fedfreq.protocols.discovery.spelling import START, Sample, Spelling, after, lacking
 
-CERTAIN = 1 * UNIT  # a little over even odds, since a prefix may lead to several strings
+CERTAIN = -1 * UNIT  # under even odds, since many rare strings can make up a frequent prefix
 _HOPELESS = -16 * UNIT  # low enough to outlast one byte whose only row was spoilt
-_SURE = 4 * UNIT  # a prefix with this score teaches the next pass how strings are spelled
+_SURE = 2 * UNIT  # a prefix with this score teaches the next pass how strings are spelled
 _SURE_OF = 16  # at most one in so many does, which bounds the time of learning
-_ON_A_PATH = -2 * UNIT  # that a found string's prefix leads to another string too
+_ON_A_PATH = -3 * UNIT  # that a found string's prefix leads to another string too
 _NEVER = -1000 * UNIT  # leaves room in 16 bits for the most rows that a byte can have
 _SLICES = 8192  # that are read at once, so that they stay in the processor's cache
 _PER_BLOCK, _PER_PREFIX = 3, 6  # what these add to the work, which is counted in slices
@@ -58,7 +57,9 @@ class Beam:
         self.code, self.spelling, self.width, self.work = code, spelling, width, 0
         # Each row goes on past the ring's end, and a last row of zeros is read in place of none.
         padded = np.pad(np.hstack((ratios, ratios[:, :BLOCK])), ((0, 1), (0, 0)))
-        self._stride, self._slices = padded.shape[1], sliding_window_view(padded.ravel(), BLOCK)
+        # As overlapping records, slices are copied twice as fast as the rows of a strided array.
+        self._slices = np.ndarray(padded.size - BLOCK, f"V{2 * BLOCK}", padded, strides=2)
+        self._stride = padded.shape[1]
         chance = spelling.chance.reshape(-1, BLOCK)
         self._chance = _scores(chance)
         self._block_chance = _scores(chance.sum(axis=1)).reshape(-1, BLOCKS)
@@ -121,7 +122,7 @@ class Beam:
             row = code.row(length[some], np.where(turn < stop[some], turn, code.prefix_rows))
             at = code.port(keys[some], row)
             at += row * self._stride
-            total = self._slices[at].sum(axis=0, dtype=np.int16)
+            total = self._slices[at].view(np.int16).reshape(rows, -1, BLOCK).sum(0, np.int16)
             total += self._chance.take(chance[some], axis=0)
             total += base[some, None]
             good = np.flatnonzero(total > floor)
@@ -147,7 +148,7 @@ def _cut(scores: Ints | Scores, most: int, floor: int) -> int:
     """The least value from ``floor`` up that at most so many scores are above."""
     if len(scores) <= most:
         return floor
-    return max(int(np.partition(scores, -most - 1)[-most - 1]), floor)
+    return max(int(np.partition(scores.astype(np.int32), -most - 1)[-most - 1]), floor)
 
 
 def _including(child: Ints, score: Ints, wanted: Ints) -> tuple[Ints, Ints]:

@@ -29,11 +29,11 @@ _DEARER = 1.25  # how far a bound may raise the threshold over the least, to los
 _FALLBACK_BOUND = 4  # for when the pilot failed
 # A pilot's share of the budget and its counters' shares of that, with and without a histogram.
 _CHOOSING = 0.08, {"sizes": 0.94, "users": 0.05, "flags": 0.01}
-_COUNTING = 0.02, {"users": 0.97, "flags": 0.03}
+_COUNTING = 0.0125, {"users": 0.97, "flags": 0.03}
+_USERS_SHARE = 0.01  # of a round's budget: the counts are far noisier than their divisor even so
 
 # The forecast, for strings like words.
 _THRESHOLD = 7.2  # deviations of a count
-_SHARED = 2.0  # the strings that are not found crowd a row so much more, by sharing prefixes
 _MISSED, _SURELY_MISSED = 1.6, 2.0  # the largest string that is not found, over the threshold
 _FORECAST_STEPS = 20
 
@@ -96,8 +96,7 @@ class Design:
         if self.known_width:
             return self._table(self.known_width, bound)
         sd = max(self._sd(self._table(self._widest, bound)), _LEAST_SD)
-        # Patterns act as further cells only as far as the cohorts are alike.
-        cells = _CELLS_A_PAIR * workload.pairs(bound) / sd / math.sqrt(self.patterns)
+        cells = _CELLS_A_PAIR * workload.pairs(bound) / sd
         width = max(round(cells / self.shape.rows), _LEAST_WIDTH, bound)
         return self._table(min(width, self._widest), bound)
 
@@ -129,11 +128,12 @@ class Design:
         cells = table.code.rows * table.width * self.patterns
         for _ in range(_FORECAST_STEPS):
             hidden = float(workload.items @ np.where(kept < threshold, kept**2 + kept, 0))
-            threshold = _THRESHOLD * math.sqrt(self._sd(table) ** 2 + _SHARED * hidden / cells)
+            threshold = _THRESHOLD * math.sqrt(self._sd(table) ** 2 + hidden / cells)
         return max(threshold, 1) / asked * workload.pairs() / max(workload.pairs(table.bound), 1)
 
     def _table(self, width: int, bound: int) -> TreeSketch:
-        return self._round(self.shape.rows, width, bound, 1 - self._pilot_share)
+        shares = {} if self.setting.groups else {"users": _USERS_SHARE}
+        return self._round(self.shape.rows, width, bound, 1 - self._pilot_share, **shares)
 
     def _round(
         self, rows: int, width: int, bound: int, share: float, **shares: float

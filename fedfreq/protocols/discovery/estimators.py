@@ -27,6 +27,7 @@ from fedfreq.protocols.sketch.propagation import propagate
 Rounds = Sequence[RoundSum[TreeSketch]]
 
 _PICKED_FROM = 3.0  # deviations: about the least that the check rows show of a listed string
+_UNAFFECTED = 10.0  # deviations past that cut, from which it makes no difference
 
 
 def bayes(sums: Rounds, domain: Domain, only: int | None = None) -> Estimate:
@@ -69,11 +70,11 @@ def _decoded(found: Findings, only: int | None) -> Observations:
     if found.sketch.slotted or (only is not None and len(found.sums) > 1):
         return seen  # other rows, or mostly other users, picked the strings
     # The winner's curse: a measurement is known to be past a cut, and so says less than it seems
-    # to. Take off the bias of a normal variable so truncated, and raise the variance to match.
-    cut = _PICKED_FROM - seen.measured / np.sqrt(seen.variance)
-    bias = math.sqrt(2 / math.pi) / erfcx(cut.clip(-25, 0) / math.sqrt(2))
+    # to. Take off the bias of a normal variable so truncated, which may be off by as much.
+    cut = (_PICKED_FROM - seen.measured / np.sqrt(seen.variance)).clip(-_UNAFFECTED, 0)
+    bias = math.sqrt(2 / math.pi) / erfcx(cut / math.sqrt(2))
     measured = seen.measured - bias * np.sqrt(seen.variance)
-    variance = seen.variance / (1 - bias * (bias - cut.clip(-25, 0)))
+    variance = seen.variance * (1 + bias**2)
     return Observations(measured, variance, seen.prior).learned(EM_STEPS)
 
 

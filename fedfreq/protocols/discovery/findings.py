@@ -1,25 +1,24 @@
 """What the search found in a query's sums, and what the result says about the rest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fedfreq.arrays import Floats
 from fedfreq.protocols.base import Estimate, RoundSum
+from fedfreq.protocols.bounding import keep_chance
 from fedfreq.protocols.discovery.mechanism import MAX_LENGTH, TreeSketch
 from fedfreq.protocols.discovery.residual import Residual
 from fedfreq.protocols.discovery.search import Search
 from fedfreq.protocols.discovery.threshold import threshold
 from fedfreq.protocols.flags import WARNINGS
 from fedfreq.protocols.sketch.counters import Counters
-from fedfreq.protocols.sketch.decoding import first_guess
 
 _MOST_SLOTS = 100_000  # that are counted, which bounds the joint decoder's time and memory
-_UNREAD = 3.0  # times the threshold: a string that is left with so many users is warned of
-_CROWDED = 2.0  # a port's variance over that of its noise, from which more cells would help
+_UNREAD = 5.0  # times the threshold: a string that is left with so many users is warned of
+_CROWDED = 1.5  # the variance of collisions over that of the noise, from which cells are short
 # A list takes a row or three where discovery takes many, and has no spelling to pay for. A listed
 # item then stands out from about this many times the deviation of the noise in a count here.
 _WITH_A_LIST = 1.5
@@ -45,7 +44,7 @@ class Findings:
         noise = Counters(self.sums).noise * sketch.rows
         self._left = left = Residual(sketch.code, tables, noise)
         Search(left, several=sketch.bound > 1).run()
-        self._threshold = threshold(left)
+        self._threshold = threshold(left, several=sketch.bound > 1)
 
         order = np.argsort(-left.counts.sum(axis=0), kind="stable")
         order = order[: _MOST_SLOTS // (sketch.blocks * sketch.slots_per_item)]
@@ -70,7 +69,7 @@ class Findings:
         advice = "raise --max-length" if limit < MAX_LENGTH else "shorten them, or list them"
         too_long = f"of the strings are over {limit} bytes, and cannot be found: {advice}."
         warnings = [w.replace(WARNINGS["outside"], too_long) for w in counted.warnings]
-        warnings += self._warnings(facts)
+        warnings += self._warnings(facts["threshold"])
         return replace(counted, items=self.items, facts=facts, warnings=tuple(warnings))
 
     def nothing(self, asked: Sequence[RoundSum[TreeSketch]]) -> Estimate:
@@ -95,36 +94,41 @@ class Findings:
             scale *= max(held / _pairs(searched), 1)
         return round(self._threshold * scale, 1)
 
-    def _warnings(self, facts: dict[str, Any]) -> list[str]:
-        left, found = self._left, []
+    def _warnings(self, threshold: float) -> Iterator[str]:
+        noise = self._left.noise
+        crowded = self.collisions > _CROWDED * max(noise, 1)
         if self._uncounted:
-            found.append(
+            yield (
                 f"The {self._uncounted:,} rarest strings that were found are left out, since the "
                 "table cannot count so many in every group."
             )
-        elif unread := left.standing(_UNREAD * self._threshold):
-            found.append(
-                f"About {unread:,} frequent strings show in the table, but could not be spelled "
-                "out. Long strings need more room than short ones: raise --cells."
+        elif crowded:
+            yield (
+                "The table is crowded by strings that were not found, and some of them may be "
+                "frequent. A larger --cells would find more."
             )
-        if self.items:
-            return found
-        crowded = found or left.check_sd**2 > _CROWDED * left.noise
-        why = (
-            "The table is too crowded: a larger --cells"
-            if crowded
-            else "More users or a larger --epsilon"
-        )
-        scale = facts["threshold"] / self._threshold
-        listed = max(_WITH_A_LIST * scale * math.sqrt(left.noise / self.sketch.rows), 1)
-        return [
-            *found,
-            f"No string was found. A short word needs about {facts['threshold']:,.0f} users to be "
-            f"spelled out here, and a long or random string several times as many. {why} would "
-            f"lower that. With a list in --domain, an item shows from about {listed:,.0f}.",
-        ]
+        elif unread := self._left.standing(_UNREAD * self._threshold):
+            yield (
+                f"The table shows about {unread:,} more frequent strings, which could not be "
+                "spelled out. Long strings need more room than short ones: raise --cells."
+            )
+        if not self.items:
+            sd = math.sqrt(noise / self.sketch.rows) * threshold / self._threshold
+            cause, mend = (
+                ("the crowding", "--cells")
+                if crowded
+                else ("the noise", "--epsilon, or more users")
+            )
+            yield (
+                f"No string was found. Under {cause}, a short word needs about {threshold:,.0f} "
+                "users to be spelled out, and a long or random string several times as many: try a "
+                f"larger {mend}. With a list in --domain, an item would show from about "
+                f"{max(_WITH_A_LIST * sd, 1):,.0f} users."
+            )
 
 
 def _pairs(counters: Counters) -> float:
     """About how many strings the users put in the tables."""
-    return max(float(np.mean(first_guess(counters, 1).mean_range)), 1)
+    histogram, bound = counters.histogram.denoised(), counters.sketch.bound
+    kept = histogram.users @ (histogram.typical * keep_chance(histogram.typical, bound))
+    return max(float(kept) or counters.users, 1)

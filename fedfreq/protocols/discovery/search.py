@@ -17,15 +17,15 @@ from fedfreq.protocols.discovery.spelling import Sample, Spelling
 
 _STEP = 1.5  # between the ladder's levels
 _LOWEST = 7.0  # deviations of a count: no string can be spelled out of much less
-_LOW = 1.6  # times the lowest level, under which the beam is wide
-_NARROW, _WIDE = 0.03, 0.3  # prefixes at each depth, for each cell
+_LOW = 1.6  # times the lowest level, above which the beam narrows
+_NARROW, _WIDE = 0.08, 0.3  # prefixes at each depth, for each cell
 _AGAIN, _AGAIN_AT_LAST = 0.5, 0.05  # a level is read again if it added this share of the strings
 # The work for each cell that may have been spent after each stage, and in one pass of the beam.
 _DESCENT, _RESCUE, WORK, _PASS = 800, 1100, 1400, 150
 _PER_PASS = 4  # the work for each cell of preparing a pass
 _CELLS_A_STRING = 4  # of the check rows: more strings than this allows could not be counted
 _UNFOUND = 3  # a level is taken to hide so many strings, and one for so many that were found
-ODDS = 3.0  # the log odds from which a string is listed
+ODDS = 2.5  # the log odds from which a string is listed
 _FIRST_ODDS = 7.0  # for the best string of all, so that noise alone seldom starts a list
 _MOST_TRUST, _TRUST_STEPS = 0.9, 20
 _LEAST_COUNT = 2.0  # deviations, once a string's count is fitted together with the others'
@@ -57,7 +57,8 @@ class Search:
         while self._may_go_on(limit):
             lowest, known = lowest_level(residual), len(residual.strings)
             level = max(level, lowest)
-            new = self._pass(level, _WIDE if level < _LOW * lowest else _NARROW, self._learned())
+            width = max(_WIDE * min(_LOW * lowest / level, 1) ** 2, _NARROW)
+            new = self._pass(level, width, self._learned())
             if level == lowest and new <= _AGAIN_AT_LAST * known:
                 return
             if new <= _AGAIN * known:
