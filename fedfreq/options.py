@@ -300,6 +300,10 @@ def _protocol_name(settings: Mapping[str, Any]) -> str:
     return DISCOVERY if name == "sketch" and settings.get("domain") == DISCOVER else name
 
 
+def _either(names: Sequence[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
 def distributed(queries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Each query's ``normalised`` settings that apply to it. Each must apply to some query."""
     unused = [inapplicable(settings) for settings in queries]
@@ -330,7 +334,7 @@ def inapplicable(settings: Mapping[str, Any]) -> dict[str, str]:
         if takers := [other for other in BUILT_IN if takes(protocol_named(other), key)]:
             given = f"{flag(key)} {_NOT_LOCAL.get(key, '')}".strip()
             if settings[key] is not None:
-                errors[key] = f"{given} is for --protocol {' or '.join(takers)}, not {name}"
+                errors[key] = f"{given} is for --protocol {_either(takers)}, not {name}"
                 errors[key] += f": {_GIVE_A_LIST}" * protocol.discovers
         else:
             close = difflib.get_close_matches(key, [*built_in_options(), *protocol.options], 1)

@@ -5,9 +5,13 @@ from benchmarks.scale import usage
 FEW, MANY = 100_000, 1_000_000
 
 
-def measure(few: int = FEW, many: int = MANY) -> list[tuple[str, float, float, str]]:
-    """Rows of (work, ours, what it is held against, unit)."""
-    small, large = (usage(f"names --users {nodes} --nodes {nodes}") for nodes in (few, many))
+def measure(
+    options: str = "", few: int = FEW, many: int = MANY
+) -> list[tuple[str, float, float, str]]:
+    """Rows of (work, ours, what it is held against, unit), with further ``options`` of the run."""
+    small, large = (
+        usage(f"names --users {nodes} --nodes {nodes} {options}") for nodes in (few, many)
+    )
 
     def each(work: str, field: str, scale: float, unit: str) -> tuple[str, float, float, str]:
         return work, scale * getattr(large, field) / many, scale * getattr(small, field) / few, unit

@@ -2,7 +2,8 @@
 
 python -m benchmarks.speed [PART ...]
 
-Two parts run only when named: `million`, and `release=PATH` with a checkout of the last release.
+Two parts run only when named: `million` or `million=OPTIONS`, and `release=PATH` with a checkout
+of the last release.
 """
 
 import importlib
@@ -11,17 +12,17 @@ import sys
 from pathlib import Path
 
 PARTS = ("secure_sum", "runtimes", "privkv_speed", "sketching", "scale")
-NAMED_ONLY = ("million", "release=PATH")
+NAMED_ONLY = ("million", "release")
 
 
 def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # it slows every import in every worker
     asked = [word.split("=", 1) for word in sys.argv[1:] or PARTS]
     for part, *path in asked:
-        if part + "=PATH" * len(path) not in PARTS + NAMED_ONLY:
+        if part not in PARTS + NAMED_ONLY or (path and part in PARTS):
             sys.exit(f"no benchmark {part}: choose from {', '.join(PARTS + NAMED_ONLY)}")
-        if path and not Path(*path, "simulations", "fedfreq_simulations").is_dir():
-            sys.exit(f"{path[0]} is not a checkout of fedfreq")
+        if part == "release" and not (path and Path(*path, "simulations").is_dir()):
+            sys.exit("release=PATH takes a checkout of fedfreq")
     print("| Work | Ours | Beside | Unit | Times better |\n|---|--:|--:|---|--:|")
     for part, *path in asked:
         for work, ours, peer, unit in importlib.import_module(f"benchmarks.{part}").measure(*path):
