@@ -139,7 +139,7 @@ def _ranked(
     keys = pa.array(list(map(sort_key, distinct.to_pylist())), text.type) if sort_key else distinct
     order = pc.sort_indices(keys)
     rank = np.empty(len(order), np.int64)
-    rank[np.from_dlpack(order)] = np.arange(len(order))
+    rank[np.from_dlpack(order).astype(np.int64)] = np.arange(len(order))
     return rank.take(codes), tuple(distinct.take(order).to_pylist())
 
 

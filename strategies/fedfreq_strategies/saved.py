@@ -138,7 +138,7 @@ def _round_path(out: Path, index: int) -> Path:
 def _load_round(path: Path, query: Query, index: int) -> Round:
     """The archive's checksums find changed bytes."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-        if arrays.zip.testzip():
+        if arrays.zip and arrays.zip.testzip():
             raise ValueError("its checksum is wrong")
         if "terms" in arrays:
             config = build(RoundConfig, migration.round_config(json.loads(str(arrays["terms"]))))

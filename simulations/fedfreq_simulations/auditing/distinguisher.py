@@ -23,7 +23,7 @@ _MOST_TUNING_TRIALS = 4_000_000  # their scores are all held at once
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Verdict:
     """A test's positives on fresh trials, of which ``effect`` count as one independent trial."""
 
     trials: int
@@ -81,11 +81,11 @@ class Distinguisher:
         scores = np.hstack(list(self._scores(min(work, _MOST_TUNING_TRIALS * self._work))))
         return replace(self, test=Threshold.best(scores, self.exposure.claim.delta))
 
-    def scored(self, work: float) -> Outcome:
+    def scored(self, work: float) -> Verdict:
         positives = np.hstack([self.test.positives(scores) for scores in self._scores(work)])
         effect = design_effect(positives) if any(game.batched for game in self.games) else 1.0
         true, false = map(int, positives.sum(axis=1))
-        return Outcome(positives.shape[1] * BATCH, true, false, effect, self.exposure.claim.delta)
+        return Verdict(positives.shape[1] * BATCH, true, false, effect, self.exposure.claim.delta)
 
     @property
     def accounted(self) -> float | None:

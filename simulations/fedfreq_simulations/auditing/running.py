@@ -15,7 +15,7 @@ from fedfreq.randomness import generator
 from fedfreq.results.folder import locked, write_json
 from fedfreq_simulations.auditing import SETTINGS
 from fedfreq_simulations.auditing.bounds import lower_bound
-from fedfreq_simulations.auditing.distinguisher import Distinguisher, Outcome
+from fedfreq_simulations.auditing.distinguisher import Distinguisher, Verdict
 from fedfreq_simulations.auditing.scenarios import SCENARIOS, Exposure
 from fedfreq_simulations.auditing.verdict import CONFIDENCE, Audit, Case
 from fedfreq_strategies.collection import Progress
@@ -115,7 +115,7 @@ def _cases(
     return cases
 
 
-def _case(distinguisher: Distinguisher, outcome: Outcome, risk: float) -> Case:
+def _case(distinguisher: Distinguisher, outcome: Verdict, risk: float) -> Case:
     exposure, trials = distinguisher.exposure, outcome.trials
     return Case(
         name=exposure.name,
