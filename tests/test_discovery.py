@@ -22,7 +22,7 @@ from fedfreq.protocols.workload import Workload
 from fedfreq.users import Users
 from fedfreq_simulations import shortcut
 from fedfreq_simulations.studies.scripts.discovery.baselines import Baselines
-from fedfreq_simulations.studies.scripts.discovery.trial import Strings, Trial, found_at
+from fedfreq_simulations.studies.scripts.discovery.trial import Attempt, Strings, found_at
 
 ANY, VALUED = Domain.unlisted(), Domain.unlisted((-1, 1))
 SCRIPTS = [
@@ -197,7 +197,7 @@ def test_rare_strings_with_one_prefix_give_no_false_ones():
 
 
 def test_the_threshold_the_intervals_and_the_share_not_found_hold():
-    trials = [Trial.of(names(60_000, seed), seed=seed, cells=50_000) for seed in range(2)]
+    trials = [Attempt.of(names(60_000, seed), seed=seed, cells=50_000) for seed in range(2)]
     assert found_at(trials) < 42
     assert trials[0].result.info["threshold"] == pytest.approx(found_at(trials), rel=0.15)
     assert np.mean(np.concatenate([t.truth for t in trials]) == 0) < 0.01
@@ -360,7 +360,7 @@ def test_a_plan_forecasts_the_threshold_and_keeps_to_its_bytes():
     )
     assert (roomy.cramped, tight.cramped, none) == (False, True, None)
     assert 19_000 < tight.protocol.length <= 20_000
-    trial = Trial.of(held, seed=0, **tight.options)
+    trial = Attempt.of(held, seed=0, **tight.options)
     missed = held.count[~trial.found].max() / 60_000
     assert roomy.max_error < tight.max_error == pytest.approx(missed, rel=0.3)
 

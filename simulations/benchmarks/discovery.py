@@ -16,7 +16,7 @@ import numpy as np
 
 from fedfreq.data.builtin import first_names
 from fedfreq.domain import Domain
-from fedfreq.protocols.discovery.mechanism import Shape
+from fedfreq.protocols.discovery.mechanism import TreeShape
 from fedfreq.protocols.discovery.protocol import Discovery
 from fedfreq.randomness import generator
 from fedfreq.users import Users
@@ -25,8 +25,8 @@ from fedfreq_simulations.studies.scripts.discovery.trial import (
     DELTA,
     EPSILON,
     USERS,
+    Attempt,
     Strings,
-    Trial,
     found_at,
     natural_sets,
     share_found,
@@ -67,8 +67,8 @@ def urls(text: Sequence[str]) -> Callable[[Rng], str]:
     return make
 
 
-def measured(name: str, strings: Strings, runs: int, **options: Any) -> list[Trial]:
-    trials = [Trial.of(strings.drawn(USERS, seed), seed=seed, **options) for seed in range(runs)]
+def measured(name: str, strings: Strings, runs: int, **options: Any) -> list[Attempt]:
+    trials = [Attempt.of(strings.drawn(USERS, seed), seed=seed, **options) for seed in range(runs)]
     truth = np.concatenate([t.truth for t in trials])
     low, high = (
         np.concatenate([getattr(t.result.estimate, end) for t in trials]) for end in ("low", "high")
@@ -135,16 +135,16 @@ def hard(runs: int) -> None:
 def noise(runs: int) -> None:
     """Every string is too long, so the table holds noise alone."""
     nobody = Strings(["x" * 65], np.array([USERS]))
-    listed = [len(Trial.of(nobody, seed=seed, cells=100_000).truth) for seed in range(NOISE_RUNS)]
+    listed = [len(Attempt.of(nobody, seed=seed, cells=100_000).truth) for seed in range(NOISE_RUNS)]
     print(f"  pure noise: nothing listed in {listed.count(0)} of {NOISE_RUNS} runs")
 
 
 def speed(runs: int) -> None:
     words = natural_sets()["web words"].drawn(USERS, 0)
     for cells in (25_000, 50_000, 100_000, 200_000, 400_000):
-        seconds = min(Trial.of(words, seed=seed, cells=cells).seconds for seed in range(2))
+        seconds = min(Attempt.of(words, seed=seed, cells=cells).seconds for seed in range(2))
         print(f"  decoding {cells:,} cells: {seconds:.2f} s")
-    (names, births), rng, shape = first_names(), generator(0), Shape.of(64, slotted=False)
+    (names, births), rng, shape = first_names(), generator(0), TreeShape.of(64, slotted=False)
     table = Discovery(
         len(names), shape.rows, 781, prefix_rows=shape.prefix_rows, check_rows=shape.check_rows
     )

@@ -1,7 +1,7 @@
 """One pass of the search: a beam over the prefixes of every length at once.
 
-A prefix's score is the log odds that it is there. It is its parent's, capped at certainty, plus the
-log chance of its last byte, plus the log likelihood ratios of that byte's rows.
+A prefix's score is the log odds that it is there. It is its parent's, capped near even odds, plus
+the log chance of its last byte, plus the log likelihood ratios of that byte's rows.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedfreq.arrays import Floats, Ints, Words
 from fedfreq.protocols.discovery.code import BLOCK, BLOCKS, BYTES, TreeCode
 from fedfreq.protocols.discovery.evidence import UNIT, Scores
-from fedfreq.protocols.discovery.spelling import START, Sample, Spelling, after, lacking
+from fedfreq.protocols.discovery.spelling import START, ByteSample, Spelling, after, lacking
 
 CERTAIN = -1 * UNIT  # under even odds, since many rare strings can make up a frequent prefix
 _HOPELESS = -16 * UNIT  # low enough to outlast one byte whose only row was spoilt
@@ -39,7 +39,7 @@ class Candidates:
     length: Ints
     place: Ints
     steps: list[tuple[NDArray[np.int32], NDArray[np.uint8]]]
-    sure: Sample
+    sure: ByteSample
 
     def strings(self, chosen: Ints) -> list[bytes]:
         length, place = self.length[chosen], self.place[chosen]
@@ -98,7 +98,7 @@ class Beam:
             score, trail = np.minimum(score[place], CERTAIN), np.searchsorted(place, trail)
         context, byte, length = map(np.concatenate, zip(*sure, strict=True))
         whole, odds, size, place = map(np.concatenate, zip(*ends, strict=True))
-        sample = Sample(context, byte, length[context == START])
+        sample = ByteSample(context, byte, length[context == START])
         return Candidates(whole, odds, size, place, steps, sample)
 
     def _extend(

@@ -11,7 +11,7 @@ from fedfreq.errors import InputError
 from fedfreq.protocols.base import PILOT, PILOT_SHARE, Ask, Proposal, Protocol, RoundSum, Setting
 from fedfreq.protocols.bounding import MAX_BOUND, best_bound, candidates
 from fedfreq.protocols.discovery.code import BLOCK
-from fedfreq.protocols.discovery.mechanism import MOST_PATTERNS, Shape, TreeSketch
+from fedfreq.protocols.discovery.mechanism import MOST_PATTERNS, TreeShape, TreeSketch
 from fedfreq.protocols.sketch import pilot
 from fedfreq.protocols.sketch.hashing import derive_salt
 from fedfreq.protocols.workload import Workload
@@ -38,11 +38,11 @@ _MISSED, _SURELY_MISSED = 1.6, 2.0  # the largest string that is not found, over
 _FORECAST_STEPS = 20
 
 
-class Design:
+class TreeDesign:
     def __init__(self, kind: type[TreeSketch], setting: Setting) -> None:
         self.kind, self.setting, self.options = kind, setting, setting.options
         slotted = setting.domain.has_values or bool(setting.groups)
-        self.shape = Shape.of(self.options.max_length, slotted)
+        self.shape = TreeShape.of(self.options.max_length, slotted)
         self.known_bound: int | None = 1 if setting.single_item else self.options.max_items
         self.known_width: int = (self.options.cells or 0) // self.shape.rows
         if self.options.cells and self.known_width < BLOCK:

@@ -26,7 +26,7 @@ _ENTRIES = 1 << 19  # that are placed at once, which bounds the encoder's memory
 
 
 @dataclass(frozen=True)
-class Shape:
+class TreeShape:
     """With fewer rows a byte, a table is soon too crowded for long strings. More cost time."""
 
     prefix_rows: int
@@ -39,7 +39,7 @@ class Shape:
         return cls(6 * part, 2 * part, (8 + 3 * slotted) * part)
 
 
-_LARGEST = Shape.of(MAX_LENGTH, slotted=True)
+_LARGEST = TreeShape.of(MAX_LENGTH, slotted=True)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ The encoder and the privacy argument are in mechanism.py, which is all that a no
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedfreq.errors import InputError
 from fedfreq.option import Option
@@ -13,6 +13,9 @@ from fedfreq.protocols.base import Ask, Estimator, Proposal, Protocol, RoundSum,
 from fedfreq.protocols.bounding import MAX_ITEMS
 from fedfreq.protocols.discovery.mechanism import MAX_LENGTH, MOST_CELLS, TreeSketch
 from fedfreq.protocols.workload import Workload
+
+if TYPE_CHECKING:
+    from fedfreq.protocols.discovery.design import TreeDesign
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Discovery(TreeSketch):
 
     @classmethod
     def wants_pilot(cls, setting: Setting) -> bool:
-        return bool(cls._design(setting).wants_pilot)
+        return _design(cls, setting).wants_pilot
 
     @classmethod
     def splits_budget(cls, setting: Setting) -> bool:
@@ -45,15 +48,13 @@ class Discovery(TreeSketch):
 
     @classmethod
     def next_round(cls, setting: Setting, past: Sequence[RoundSum[Any]]) -> Ask[Any] | None:
-        ask: Ask[Any] | None = cls._design(setting).next_round(past)
-        return ask
+        return _design(cls, setting).next_round(past)
 
     @classmethod
     def propose(
         cls, setting: Setting, workload: Workload, fits: Callable[[Protocol], bool]
     ) -> Proposal | None:
-        proposal: Proposal | None = cls._design(setting).propose(workload, fits)
-        return proposal
+        return _design(cls, setting).propose(workload, fits)
 
     @classmethod
     def estimators(cls) -> Mapping[str, Estimator]:
@@ -61,8 +62,8 @@ class Discovery(TreeSketch):
 
         return {"bayes": bayes, "median": median}
 
-    @classmethod
-    def _design(cls, setting: Setting) -> Any:
-        from fedfreq.protocols.discovery.design import Design
 
-        return Design(cls, setting)
+def _design(kind: type[TreeSketch], setting: Setting) -> "TreeDesign":
+    from fedfreq.protocols.discovery.design import TreeDesign
+
+    return TreeDesign(kind, setting)

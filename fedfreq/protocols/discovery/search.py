@@ -13,7 +13,7 @@ from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.protocols.discovery.beam import Beam
 from fedfreq.protocols.discovery.evidence import FAR, NEAR, UNIT, Evidence
 from fedfreq.protocols.discovery.residual import STANDS_OUT, Residual
-from fedfreq.protocols.discovery.spelling import Sample, Spelling
+from fedfreq.protocols.discovery.spelling import ByteSample, Spelling
 
 _STEP = 1.5  # between the ladder's levels
 _LOWEST = 7.0  # deviations of a count: no string can be spelled out of much less
@@ -45,7 +45,7 @@ class Search:
     def __init__(self, residual: Residual, several: bool) -> None:
         self.residual, self.several, self.code = residual, several, residual.code
         self.cells, self.work = self.code.rows * self.code.width, 0
-        self._sure = Sample.of()
+        self._sure = ByteSample.of()
 
     def run(self) -> None:
         self._descend(_DESCENT)
@@ -71,30 +71,26 @@ class Search:
         """
         residual, level, before = self.residual, self.residual.highest, len(self.residual.strings)
         while level > STANDS_OUT * residual.check_sd and self._may_go_on(limit):
-            left = residual.standing(level / FAR, level * FAR)
-            if not (
-                left
-                and (
-                    self._pass(level, _WIDE, Sample.of())
-                    or self._pass(level, _WIDE, self._learned(before))
-                )
-            ):
+            found = residual.standing(level / FAR, level * FAR) and (
+                self._pass(level, _WIDE, ByteSample.of())
+                or self._pass(level, _WIDE, self._learned(before))
+            )
+            if not found:
                 level /= _STEP
         return len(residual.strings) > before
 
-    def _learned(self, first: int = 0) -> Sample:
-        return Sample.of(self.residual.strings[first:]) + self._sure
+    def _learned(self, first: int = 0) -> ByteSample:
+        return ByteSample.of(self.residual.strings[first:]) + self._sure
 
     def _may_go_on(self, limit: int) -> bool:
         return self.work < limit * self.cells and self._room > 0
 
     @property
     def _room(self) -> int:
-        return self.code.check_rows * self.code.width // _CELLS_A_STRING - len(
-            self.residual.strings
-        )
+        most = self.code.check_rows * self.code.width // _CELLS_A_STRING
+        return most - len(self.residual.strings)
 
-    def _pass(self, level: float, width: float, sample: Sample) -> int:
+    def _pass(self, level: float, width: float, sample: ByteSample) -> int:
         """Read the strings of about ``level`` users, and return how many that added."""
         residual, code, known = self.residual, self.code, set(self.residual.strings)
         ratios = Evidence(residual.ring, residual.check_sd, level).ratios

@@ -46,7 +46,7 @@ def after(context: Ints, byte: Ints) -> Ints:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class ByteSample:
     """(bytes,) bytes in their contexts, and the (strings,) lengths that they were seen in."""
 
     context: Ints
@@ -82,7 +82,7 @@ class Spelling:
     foretold:      (bytes,) the chance of each byte of the sample, given the others
     """
 
-    def __init__(self, sample: Sample, max_length: int) -> None:
+    def __init__(self, sample: ByteSample, max_length: int) -> None:
         pairs, copies = np.unique(sample.context * BYTES + sample.byte, return_counts=True)
         context, byte = np.divmod(pairs, BYTES)
         table, state = _ANY_TEXT, lacking(context)

@@ -12,7 +12,7 @@ from fedfreq.protocols.discovery.beam import CERTAIN
 from fedfreq.protocols.discovery.evidence import UNIT, Evidence
 from fedfreq.protocols.discovery.residual import Residual
 from fedfreq.protocols.discovery.search import ODDS, lowest_level
-from fedfreq.protocols.discovery.spelling import Sample, Spelling
+from fedfreq.protocols.discovery.spelling import ByteSample, Spelling
 
 _PLANTED, _HALVINGS = 400, 7
 _MANY = 20  # strings, whose own ports then have enough different noise
@@ -26,7 +26,7 @@ def threshold(residual: Residual, several: bool) -> float:
     code, rng = residual.code, np.random.default_rng(0)
     order = np.argsort(-residual.counts.sum(axis=0), kind="stable")
     strings = [residual.strings[index] for index in order] or [_WORD[: code.max_length]]
-    sample = Sample.of(strings)
+    sample = ByteSample.of(strings)
     spelling = Spelling(sample, code.max_length)
     # The rarer half were found for being easy to spell, so they are not typical.
     which = rng.integers((len(strings) + 1) // 2, size=_PLANTED)

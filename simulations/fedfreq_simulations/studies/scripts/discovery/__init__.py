@@ -15,7 +15,7 @@ from fedfreq_simulations.studies.scripts.discovery.trial import (
     DELTA,
     EPSILON,
     USERS,
-    Trial,
+    Attempt,
     found_at,
     natural_sets,
 )
@@ -41,7 +41,7 @@ def _rows(quick: bool, inputs: Mapping[str, Path], progress: Progress) -> Iterat
         trials = []
         for seed in range(runs):
             progress(data, (done + seed / runs) / len(sets))
-            trials.append(Trial.of(strings.drawn(users, seed), seed=seed))
+            trials.append(Attempt.of(strings.drawn(users, seed), seed=seed))
         first = trials[0]
         ours = f"{first.result.info['cells']:,} cells", first.upload, partial(found_at, trials)
         methods = {"discovery": ours} | {

@@ -44,7 +44,7 @@ def natural_sets() -> dict[str, Strings]:
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class Attempt:
     """``found`` is (held strings,) and ``truth`` (listed strings,). Decoding took ``seconds``."""
 
     held: Strings
@@ -72,14 +72,14 @@ class Trial:
         return float(self.result.info["upload_bytes_per_node"])
 
 
-def share_found(trials: Sequence[Trial], low: float, high: float) -> float:
+def share_found(trials: Sequence[Attempt], low: float, high: float) -> float:
     """Of the strings with at least ``low`` users and under ``high``; NaN if there is none."""
     count, found = _pooled(trials)
     inside = found[(count >= low) & (count < high)]
     return float(inside.mean()) if len(inside) else np.nan
 
 
-def found_at(trials: Sequence[Trial], share: float = 0.5) -> float:
+def found_at(trials: Sequence[Attempt], share: float = 0.5) -> float:
     """The count from which that share is found, by isotonic regression."""
     count, found = _pooled(trials)
     levels, level = np.unique(count, return_inverse=True)
@@ -87,5 +87,5 @@ def found_at(trials: Sequence[Trial], share: float = 0.5) -> float:
     return float(levels[last : last + 2].mean())
 
 
-def _pooled(trials: Sequence[Trial]) -> tuple[Floats, Bools]:
+def _pooled(trials: Sequence[Attempt]) -> tuple[Floats, Bools]:
     return np.concatenate([t.held.count for t in trials]), np.concatenate([t.found for t in trials])
