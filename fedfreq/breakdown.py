@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
+from fedfreq.data.matching import Matcher
 from fedfreq.errors import InputError, quoted
 
-MAX_GROUPS = 1000
+MAX_GROUPS, _LONGEST = 1000, 256  # the latter in characters of a column's or a group's name
 SITE = "site"  # in a table without such a column, it stands for the node's own name
 
 
@@ -28,6 +30,8 @@ class Breakdown:
             raise InputError("--edges takes two or more numbers in rising order")
         if len(self) > MAX_GROUPS:
             raise InputError(f"a breakdown has at most {MAX_GROUPS:,} groups, not {len(self):,}")
+        if max(map(len, (self.column, *self.listed))) > _LONGEST:
+            raise InputError(f"the name of a column or a group has at most {_LONGEST} characters")
         if len(set(self.listed)) < len(self.listed):
             raise InputError(
                 f"--groups lists {quoted(Counter(self.listed).most_common(1)[0][0])} twice"
@@ -36,6 +40,10 @@ class Breakdown:
     @property
     def names(self) -> tuple[str, ...]:
         return self.listed or tuple(f"[{a:.15g}, {b:.15g})" for a, b in pairwise(self.edges))
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self.listed).prepared()
 
     def __len__(self) -> int:
         return len(self.listed) or len(self.edges) - 1

@@ -85,6 +85,14 @@ class HandshakeRequest(Opening):
     simulation: str = ""
     by: str = ""
 
+    @property
+    def source(self) -> str:
+        """A pilot and its rest ask different users only if they read the same rows alike.
+
+        A row without an id is told from others by its content, and that includes its group.
+        """
+        return f"{self.table}\0{self.domain}" if self.by else self.table
+
     @classmethod
     def opening(cls, query: str, options: Options, domain: Domain) -> Self:
         promise = Guarantee.of(options)

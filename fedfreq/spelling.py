@@ -8,6 +8,7 @@ from unicodedata import normalize
 import numpy as np
 
 _WIDENED = 16  # characters; a float this long that 32 bits hold exactly began as one of those
+_MOST_NARROW = 3e38
 _SELECTORS = dict.fromkeys((0xFE0E, 0xFE0F))  # they ask for a character as text or as an emoji
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
 _IDLE = re.compile(r"(?:([+-]?\d+)\.0+|(\d{4}-\d\d-\d\d)[ t]00:00:00)")
@@ -47,10 +48,10 @@ def folded(text: str) -> str:
 
 
 def _float_text(number: "float | np.floating") -> str:
-    if np.isnan(number):
+    if (wide := float(number)) != wide:
         return ""
-    if float(number).is_integer() and abs(float(number)) < 2**63:
-        return str(int(number))
-    with np.errstate(over="ignore"):
-        narrow = np.float32(number)
-    return str(narrow if len(str(number)) >= _WIDENED and float(narrow) == number else number)
+    if wide.is_integer() and abs(wide) < 2**63:
+        return str(int(wide))
+    text = str(number)
+    narrows = len(text) >= _WIDENED and abs(wide) < _MOST_NARROW and float(np.float32(wide)) == wide
+    return str(np.float32(wide)) if narrows else text

@@ -217,7 +217,14 @@ def test_a_duration_as_a_value_is_in_seconds(tmp_path):
 def test_a_date_that_python_cannot_hold_does_not_stop_a_node(tmp_path):
     days = pyarrow.array([19_753, 2**31 - 1], pyarrow.int32()).cast(pyarrow.date32())
     parquet.write_table(pyarrow.table({"item": days}), tmp_path / "a.parquet")
-    assert "2024-01-31" in read_table(tmp_path / "a.parquet", lenient=True).names
+    assert read_table(tmp_path / "a.parquet", lenient=True).names == ("2024-01-31",)
+
+
+def test_a_gap_in_one_part_leaves_the_other_parts_ids_whole(tmp_path):
+    pandas.DataFrame({"user": [2**60 + 1, 7], "item": "a"}).to_parquet(tmp_path / "0.parquet")
+    pandas.DataFrame({"user": [7, None], "item": "a"}).to_parquet(tmp_path / "1.parquet")
+    alone = read_table({"user": [str(2**60 + 1), "7"], "item": ["a", "a"]})
+    assert read_table(tmp_path, lenient=True).key.tolist() == alone.key.tolist()
 
 
 def test_an_item_matches_by_its_folded_form_only_where_that_names_one():

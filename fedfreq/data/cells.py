@@ -8,6 +8,7 @@ numbers under one locale for a whole file, so the marks are worked out here, cel
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ _DURATION = r"^(?:(?P<d>-?\d+) days?,? \+?)?(?P<h>\d+):(?P<m>[0-5]\d):(?P<s>[0-5
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MOST_IN_ONE_ARRAY = 2**31 - 1  # bytes of text with 32-bit offsets
+_AS_PYTHON = methodcaller("as_py")
 _SPACERS = r" '\x{a0}\x{202f}\x{2019}"
 
 
@@ -91,8 +93,8 @@ class Cells:
     def fault(self, part: str, wrong: Bools, complaint: str) -> None:
         """Record a fault if any of the (rows,) cells is ``wrong``."""
         if len(rows := np.flatnonzero(wrong)):
-            cell = self.columns[part][rows[0]].as_py()
-            shown = "" if cell in (None, "") else f" {str(cell)[:SHOWN_CHARS]!r}"
+            cell = guarded_text(self.columns[part][rows[0]])
+            shown = cell and f" {cell[:SHOWN_CHARS]!r}"
             more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             name = part.removesuffix("_column")
             self.faults.append(f"row {self.row[rows[0]]:,}{more}: the {name}{shown} {complaint}")
@@ -103,7 +105,7 @@ def _spelled(cells: Column) -> Column:
     if pa.types.is_null(cells.type):
         return cells
     if not pa.types.is_floating(cells.type):
-        return _each_distinct(cells, _cell)
+        return _each_distinct(cells, _AS_PYTHON)
     width, cells = np.dtype(f"f{cells.type.byte_width}").type, cells.cast(pa.float64())
     round_ = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
     rest = _each_distinct(pc.if_else(round_, None, cells), lambda cell: width(cell.as_py()))
@@ -112,15 +114,16 @@ def _spelled(cells: Column) -> Column:
 
 def _each_distinct(cells: Column, read: Callable[[Any], object]) -> Column:
     codes = whole(cells).dictionary_encode()
-    texts = [item_text(read(cell)) for cell in codes.dictionary]
+    texts = [guarded_text(cell, read) for cell in codes.dictionary]
     return pa.array(texts, pa.large_string()).take(codes.indices)
 
 
-def _cell(cell: Any) -> object:
+def guarded_text(cell: Any, read: Callable[[Any], object] = _AS_PYTHON) -> str:
+    """A cell that Python cannot hold, such as a date in the year 10,000, is missing."""
     try:
-        return cell.as_py()
-    except (OverflowError, ValueError):  # one date past Python's years must not stop a node
-        return cell.value
+        return item_text(read(cell))
+    except (OverflowError, ValueError):
+        return ""
 
 
 def _parse(text: Column, delimiter: str | None, part: str) -> tuple[Floats, Bools, Bools]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedfreq.arrays import Bools, Floats, Ints, Words
 from fedfreq.breakdown import Breakdown
 from fedfreq.data.arrow import Column, blank, encoded, select
-from fedfreq.data.cells import Cells
+from fedfreq.data.cells import Cells, guarded_text
 from fedfreq.data.grouping import groups_of_rows, groups_of_users
 from fedfreq.data.rows import Groups, Table
 from fedfreq.domain import ALL
@@ -160,7 +160,7 @@ def _counts(cells: Cells, most: int) -> tuple[Ints, Bools]:
 
 def _check_total(cells: Cells, numbers: Ints | Floats | None) -> None:
     """A spreadsheet's last row often sums the others, and would count everyone twice."""
-    name = str(cells.columns["item"][-1].as_py())
+    name = guarded_text(cells.columns["item"][-1])
     if numbers is not None and re.match(r"(?i)(grand )?(total|sum|all)\b", name):
         with np.errstate(all="ignore"):
             total = np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=_TOTAL_TOLERANCE, atol=0)

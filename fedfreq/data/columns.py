@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
-from fedfreq.breakdown import Breakdown
+from fedfreq.breakdown import SITE, Breakdown
 from fedfreq.errors import InputError, NoGroupColumnError, quoted
 from fedfreq.option import flag
 from fedfreq.options import Options
@@ -64,8 +64,7 @@ class Columns:
         texts = self.given.values()
         if not (texts and all(map(str.isdecimal, texts))):
             return []
-        by = [self.by.column] if self.by and self.by.column.isdecimal() else []
-        return [int(text) for text in (*texts, *by)]
+        return [int(text) for text in texts]
 
     @property
     def names(self) -> set[str]:
@@ -75,9 +74,9 @@ class Columns:
 
     @property
     def assumed(self) -> list[str]:
-        """The header of a node's table that has no rows, and so no columns."""
+        """The header of a node's table that has none of its own, as its config implies it."""
         unset = [part for part in ("user", "item", "value") if getattr(self, part) is None]
-        by = [fold(self.by.column)] if self.by else []
+        by = [fold(self.by.column)] if self.by and self.by.column != SITE else []
         return list(dict.fromkeys((*self.given.values(), *unset, *by)))
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
@@ -94,7 +93,8 @@ class Columns:
                     )
                 found[part] = matches[0]
         if self.by:
-            matches = [at for at, name in enumerate(header) if fold(name) == fold(self.by.column)]
+            wanted = fold(self.by.column)
+            matches = [at for at, name in enumerate(header) if fold(name) == wanted]
             if len(matches) != 1:
                 raise NoGroupColumnError(
                     f"--by needs one column called {self.by.column[:SHOWN_CHARS]!r}, and there "

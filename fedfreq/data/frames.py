@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from fedfreq.data.arrow import Column, whole
-from fedfreq.data.cells import Cells
-from fedfreq.data.columns import Locate
+from fedfreq.data.cells import Cells, guarded_text
+from fedfreq.data.columns import Locate, fold
 from fedfreq.errors import InputError
 from fedfreq.spelling import item_text
 
@@ -35,13 +35,21 @@ def read_parquet(source: bytes | Path, locate: Locate) -> Cells:
 
 
 def _parts(folder: Path) -> Any:
-    """Keys in folders' names stay text, and a column is as wide as any part has it."""
+    """Keys in folders' names stay text, and a column is as wide as any part has it.
+
+    One gap turns a part's whole numbers into floats, which cannot hold the other parts' long ids.
+    """
     from pyarrow import dataset
 
     found = dataset.dataset(folder.absolute(), format="parquet", partitioning="hive")
     if not (schemas := [part.physical_schema for part in found.get_fragments()]):
         raise InputError("the folder holds no Parquet files")
     own = pa.unify_schemas(schemas, promote_options="permissive")
+    whole_in_some = {f.name for schema in schemas for f in schema if pa.types.is_integer(f.type)}
+    own = pa.schema(
+        f.with_type(pa.string()) if f.name in whole_in_some and pa.types.is_floating(f.type) else f
+        for f in own
+    )
     keys = pa.schema((name, pa.string()) for name in found.schema.names if name not in own.names)
     partitioning = dataset.partitioning(keys, flavor="hive")
     return dataset.dataset(
@@ -65,16 +73,16 @@ def _restored(table: Any) -> Column:
 def read_json_lines(text: bytes, locate: Locate, names: Sequence[str]) -> Cells:
     """Line by line, since a reader that infers a column's type lets one row decide for all.
 
-    An empty file has the columns ``names``.
+    A node gives the ``names`` of the columns, so that no row's keys decide what there is.
     """
     records, wrong = {}, []
     for number, line in enumerate(text.split(b"\n"), 1):
         try:
             if line.strip():
-                records[number] = {**json.loads(line)}
-        except (RecursionError, TypeError, ValueError):
+                records[number] = {fold(key): cell for key, cell in json.loads(line).items()}
+        except (AttributeError, RecursionError, ValueError):
             wrong.append(number)
-    header = list(dict.fromkeys(chain.from_iterable(records.values())) or names)
+    header = list(names or dict.fromkeys(chain.from_iterable(records.values())))
     found = locate(header)
     chosen = {
         part: _column([row.get(header[at]) for row in records.values()])
@@ -120,7 +128,7 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
         if str(column.type).startswith("extension<pandas."):
             chosen[part] = _column(column.to_pandas())
         elif "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
-            chosen[part] = _column(column.to_pylist())
+            chosen[part] = _column(list(map(guarded_text, column)))
         elif "string" in str(column.type):
             try:
                 column.validate(full=True)

@@ -6,16 +6,16 @@ from fedfreq.arrays import Ints
 from fedfreq.breakdown import MAX_GROUPS, Breakdown
 from fedfreq.data.arrow import encoded
 from fedfreq.data.cells import Cells
-from fedfreq.data.matching import Matcher
 
 
 def groups_of_rows(cells: Cells, by: Breakdown) -> Ints:
     """(rows,) each row's group, or -1."""
     if by.listed:
         codes, distinct = encoded(cells.text("by"))
-        return Matcher(by.listed).match(distinct.to_pylist())[0][codes]
-    band = np.searchsorted(by.edges, cells.numbers("by"), "right") - 1  # NaN sorts last
-    return np.where(band < len(by), band, -1)
+        return by.matcher.match(distinct.to_pylist())[0][codes]
+    numbers = cells.numbers("by")
+    band = np.searchsorted(by.edges, numbers, "right") - 1
+    return np.where(np.isfinite(numbers) & (band < len(by)), band, -1)
 
 
 def groups_of_users(group: Ints, user: Ints, users: int) -> Ints:

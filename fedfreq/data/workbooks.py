@@ -13,7 +13,7 @@ from fedfreq.spelling import item_text
 
 def read_workbook(data: bytes, columns: Columns, locate: Locate, *, lenient: bool) -> Cells:
     """Each sheet is read as the CSV file that it would be, with its titles and blank rows."""
-    from python_calamine import CalamineError, CalamineWorkbook
+    from python_calamine import CalamineWorkbook
 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
@@ -21,7 +21,9 @@ def read_workbook(data: bytes, columns: Columns, locate: Locate, *, lenient: boo
             book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names
         )
         sheets = {sheet.name: sheet.to_python(skip_empty_area=False) for sheet in opened}
-    except CalamineError as error:
+    except (KeyboardInterrupt, MemoryError, SystemExit):
+        raise
+    except BaseException as error:  # the library panics at a date that is far out of range
         raise InputError(f"cannot read the workbook: {error}") from None
     columns, found, errors = replace(columns, delimiter=",", encoding="utf-8"), {}, []
     for name, rows in sheets.items():

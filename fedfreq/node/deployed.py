@@ -76,7 +76,7 @@ class DeployedSite(Site):
         check_promise(others, promise, self.policy.limits)
         import_module("fedfreq.data.coding")  # with Arrow, which would use up the deadline
         by, name = Breakdown(handshake.by, ("",)) if handshake.by else None, self._name()
-        with Deadline() as deadline:
+        with Deadline(grouped=bool(by)) as deadline:
             table = self.source.read(self.context, handshake.table, by, name)
             deadline.rows, has_values = table.size, table.has_values
             del table
@@ -84,16 +84,16 @@ class DeployedSite(Site):
             raise RefusedError("this node's table has no value column")
         return promise.pseudonym
 
-    def admit(self, config: SumConfig, table: str) -> None:
+    def admit(self, config: SumConfig, source: str) -> None:
         self.policy.check(config, len(self._roster()))
         if isinstance(config, RoundConfig):
-            check(self.ledger.entries(), self._entry(config, table), self.policy.limits)
+            check(self.ledger.entries(), self._entry(config, source), self.policy.limits)
 
     def foresee(self, handshake: HandshakeRequest, config: RoundConfig) -> None:
         """A pilot chooses the noise of the rest, so there must be room for the dearest."""
         if config.index:
             return
-        first = self._entry(config, handshake.table)
+        first = self._entry(config, handshake.source)
         if not (rest := dearest_rest(first, Cost(handshake.epsilon, handshake.delta))):
             return
         past = [*self.ledger.entries(), first]
@@ -118,12 +118,13 @@ class DeployedSite(Site):
         rehearse(handshake, config, domain)
         import_module("fedfreq.data.coding")
         matcher = Matcher(domain.items).prepared()
+        _ = domain.breakdown and domain.breakdown.matcher
         copies = max(config.protocol.facts().get("rows", 1), 1)
         copies *= statistic_of(domain).copies
-        entry, name = self._entry(config, handshake.table), self._name()
+        entry, name = self._entry(config, handshake.source), self._name()
         coin = self.ledger.key("pilot", entry.query, str(entry.pseudonym), entry.source)
         self.ledger.charge(entry, self.policy.limits)
-        with Deadline(config.protocol.work, copies) as deadline:
+        with Deadline(config.protocol.work, copies, grouped=bool(domain.breakdown)) as deadline:
             table = self.source.read(self.context, handshake.table, domain.breakdown, name)
             deadline.rows = table.size
             users = users_in(config.part, to_users(table, domain, matcher)[0], coin)
@@ -162,12 +163,12 @@ class DeployedSite(Site):
             epsilon,
             epsilon,
             delta,
-            handshake.table,
+            handshake.source,
             divergences=hoped,
             replace_divergences=hoped,
         )
 
-    def _entry(self, config: RoundConfig, table: str) -> Entry:
+    def _entry(self, config: RoundConfig, source: str) -> Entry:
         """Price a round from its parameters; the server's word on the cost is never asked."""
         if not 0 <= config.index < 2**31:
             raise MalformedError("not a valid round number")
@@ -178,6 +179,7 @@ class DeployedSite(Site):
             "central": config.central,
             "unmasked": config.aggregator.needs == "allow-unmasked" and not config.protocol.local,
         }
+        table = source.partition("\0")[0]
         what = [config.name, table, *(name for name, given_up in waived.items() if given_up)]
         return Entry(
             config.query,
@@ -188,7 +190,7 @@ class DeployedSite(Site):
             cost.epsilon,
             config.cost("replace").epsilon,
             cost.delta,
-            table,
+            source,
             " ".join(filter(None, what)),
             divergences=_divergences(config, adjacency),
             replace_divergences=_divergences(config, "replace"),

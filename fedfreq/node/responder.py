@@ -47,7 +47,7 @@ def answer_query(request: Mapping[str, bytes], state: State, site: Site) -> byte
         state["domain"], state["digest"] = request["domain"], handshake.domain
 
     def admit(config: RoundConfig) -> None:
-        site.admit(config, handshake.table)
+        site.admit(config, handshake.source)
         site.foresee(handshake, config)
 
     def vector(config: RoundConfig) -> Ints:

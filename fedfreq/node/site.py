@@ -34,7 +34,7 @@ class Site(ABC):
         """Agree to a query, and return the node's label in it."""
 
     @abstractmethod
-    def admit(self, config: SumConfig, table: str) -> None:
+    def admit(self, config: SumConfig, source: str) -> None:
         """Agree to a round, before its first stage."""
 
     def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:

@@ -10,7 +10,6 @@ import numpy as np
 from flwr.app import Context
 
 from fedfreq.breakdown import SITE, Breakdown
-from fedfreq.data.matching import Matcher
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError, NoGroupColumnError, RefusedError
 from fedfreq.users import Users
@@ -58,7 +57,7 @@ class Source:
             if not site:
                 raise RefusedError("this node has no name: give site in its config") from None
             table = read_table(data, Columns(**columns, by=None), lenient=True, ordered=False)
-            group = Matcher(by.listed).match([site])[0][0]
+            group = by.matcher.match([site])[0][0]
             table = replace(table, group=np.full(len(table.key), group))
         if table.single_item and columns.get("user") != "none":
             raise RefusedError(

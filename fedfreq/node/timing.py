@@ -14,6 +14,7 @@ from fedfreq.users import BATCH
 # Seconds allowed: several times what one core needs, so that a busy machine still meets them.
 _BASE = 0.25
 _PER_ROW = 4e-6  # to read, code and clean a row
+_PER_GROUPING = 8e-6  # to spell and match a row's cell in a column that the server has chosen
 _PER_ENTRY = 2e-7  # to hash, sort and clip a row's entry in one row of a sketch
 _PER_CELL = 1e-6  # to draw a cell's noise
 _PER_BATCH_CELL = 1.5e-7  # to make one batch's cell, and add it to the vector
@@ -27,14 +28,16 @@ BATCH_ENTRIES = 1 << 20
 class Deadline:
     """A block that ends at its deadline, even if it raises; if late, at 2, 4, 8... times it.
 
-    cells:  the vector's length
-    copies: the entries that one row of the table can make
-    rows:   the table's size, to be set once it is read
+    cells:   the vector's length
+    copies:  the entries that one row of the table can make
+    rows:    the table's size, to be set once it is read
+    grouped: each row is also put in a group
     """
 
     cells: int = 0
     copies: int = 0
     rows: int = 0
+    grouped: bool = False
     _start: float = field(default=0.0, init=False)
 
     def __enter__(self) -> Self:
@@ -44,7 +47,9 @@ class Deadline:
     def __exit__(self, *raised: object) -> None:
         rows = 1 << (max(self.rows, _LEAST_ROWS) - 1).bit_length()
         batches = rows / BATCH + rows * self.copies / BATCH_ENTRIES  # either limit ends a batch
-        allowed = _BASE + rows * (_PER_ROW + self.copies * _PER_ENTRY)
+        allowed = _BASE + rows * (
+            _PER_ROW + self.grouped * _PER_GROUPING + self.copies * _PER_ENTRY
+        )
         allowed += self.cells * (_PER_CELL + batches * _PER_BATCH_CELL)
         taken = monotonic() - self._start
         while allowed < taken:

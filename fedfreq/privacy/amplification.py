@@ -18,10 +18,11 @@ from typing import Self
 
 import numpy as np
 
-from fedfreq.summation import Cohort
+from fedfreq.summation import BREACH, Cohort
 
 _BANDS = 200  # of the number of clones; each counts as its fewest, which can only overstate
 _REACH = 9.0  # deviations that the bands span on either side; the rest lies in the outer two
+_HOPELESS = 100.0  # a local epsilon at which no report has a clone
 _STEPS = 22  # of the bisection, which ends within 3e-7 of the local epsilon
 
 
@@ -54,13 +55,13 @@ class Amplified:
 
     @classmethod
     def of(cls, rounds: Sequence[MaskedRound], delta: float, node_users: int | None) -> Self:
-        """The rounds that ask one group add up, and share delta."""
+        """The rounds that ask one group add up, and share delta with their unlucky graphs."""
         users = min(each.honest_users(node_users) for each in rounds)
         groups = defaultdict(list)
         for each in rounds:
             groups[each.group].append(each.epsilon)
         spent = (
-            sum(amplified_epsilon(epsilon, users, delta / len(asked)) for epsilon in asked)
+            sum(amplified_epsilon(epsilon, users, delta / len(asked) - BREACH) for epsilon in asked)
             for asked in groups.values()
         )
         return cls(max(spent), delta, users)
@@ -71,7 +72,7 @@ def amplified_epsilon(local_epsilon: float, users: int, delta: float) -> float:
     """An upper bound on the epsilon of so many users' shuffled reports, at ``delta``."""
     from scipy.special import betainc  # a node imports this file, and never calls it
 
-    if users < 2 or not 0 < local_epsilon < math.inf:
+    if users < 2 or not 0 < local_epsilon < _HOPELESS:
         return local_epsilon
     others, clone = users - 1, math.exp(-local_epsilon)
     reach = _REACH * (math.sqrt(others * clone * (1 - clone)) + 1)

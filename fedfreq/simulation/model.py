@@ -69,7 +69,7 @@ class SimulatedSite(Site):
         keys, roster = _made_up_roster()
         return Signer(keys[self.node % MAX_ROSTER], roster)
 
-    def admit(self, config: SumConfig, table: str) -> None:
+    def admit(self, config: SumConfig, source: str) -> None:
         pass
 
     def release(self, handshake: HandshakeRequest, config: RoundConfig, domain: Domain) -> Users:
