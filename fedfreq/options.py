@@ -174,6 +174,8 @@ class Options:
                 raise InputError(f"{self.protocol} cannot serve --statistic {statistic}: {mend}")
             if self.estimator not in (None, protocol.default_estimator()):
                 raise InputError(f"--statistic {statistic} has its own estimator, and no other")
+        if self.own.get("target_error") and (self.by or statistic != FREQUENCY):
+            raise InputError("--target-error is for plain frequencies, not for --by or --statistic")
         if self.by and not protocol.breaks_down:
             raise InputError(f"{self.protocol} cannot serve --by: use --protocol sketch")
         if bool(self.by) != bool(self.groups or self.edges):

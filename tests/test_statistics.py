@@ -256,6 +256,7 @@ def test_intervals_hold_with_heavy_users_and_tiny_groups(name, question):
         ("--statistic total --estimator median", "its own estimator"),
         ("--statistic distribution --value none", "needs values"),
         ("--statistic distribution --quantiles 50", "between 0 and 1"),
+        ("--statistic total --target-error 0.1", "for plain frequencies"),
         ("--quantiles 0.5", "is for --statistic distribution"),
         ("--item none", "leave --domain unset"),
         ("--by group --groups many.txt", "groups x items is at most 5,000,000"),

@@ -19,6 +19,7 @@ from fedfreq.protocols.measurements import Measured
 from fedfreq.statistic.answer import Answer
 from fedfreq.users import Users
 
+_ADAPTED = {"max_items", "rows", "width"}
 _DENSE_SLOTS = 100_000  # some 200 kB
 
 
@@ -54,12 +55,12 @@ class Statistic:
 
         Sums of many cells feel collisions most, so they get one cell each while that is small.
         """
-        if (counted := self.counted(domain)) is domain:
+        if (counted := self.counted(domain)) is domain or not vars(own).keys() >= _ADAPTED:
             return
         items = 1 if one_item or len(domain) == 1 else own.max_items
         own.max_items = items and min(self.copies * items, MAX_BOUND)
         slots = (domain.groups or 1) * len(counted) * (3 if counted.has_values else 1)
-        if slots <= _DENSE_SLOTS and not (own.rows or own.width or own.target_error):
+        if slots <= _DENSE_SLOTS and not (own.rows or own.width):
             own.rows, own.width = 1, slots
 
     def contributions(self, users: Users, domain: Domain, rng: np.random.Generator) -> Users:
