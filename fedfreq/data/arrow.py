@@ -60,10 +60,10 @@ def select(cells: Column, keep: Bools) -> Column:
     return cells if keep.all() else cells.filter(from_numpy(keep))
 
 
-def encoded(text: Column) -> tuple[NDArray[Any], Column]:
+def encoded(text: Column) -> tuple[NDArray[np.int32], Column]:
     """Each cell's 32-bit code, and the distinct cells in order of appearance."""
     codes = whole(text).dictionary_encode()
-    return np.from_dlpack(codes.indices), codes.dictionary
+    return np.asarray(np.from_dlpack(codes.indices), np.int32), codes.dictionary
 
 
 def blank(text: Column) -> Bools:
