@@ -7,7 +7,8 @@ import pytest
 
 from fedfreq.privacy.budget import composed
 from fedfreq.privacy.ledger import Ledger, spent
-from fedfreq.results.files import read_result
+from fedfreq.results.files import read_further, read_result
+from fedfreq.results.views import ends
 from fedfreq_simulations import run, sweep, write_report
 from fedfreq_simulations.studies.store import Sweep
 from fedfreq_strategies import decode
@@ -30,6 +31,29 @@ def test_a_run_opens_and_its_sums_still_mean_the_same(stored, name):
     for row in table.to_pylist():  # a better estimator may move within the old intervals
         assert row["low"] - 1e-9 <= now[row["item"]] <= row["high"] + 1e-9
     assert "code0" in write_report(stored / name).read_text("utf-8")
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+@pytest.mark.parametrize("name", ["discovery", "total", "distribution", "oracle"])
+def test_each_further_kind_of_run_means_the_same(stored, name):
+    before = {"estimates": read_result(stored / name)[0], **read_further(stored / name)}
+    now = decode(stored / name).tables()
+    assert before.keys() == now.keys()
+    for table in before.keys() - {"histogram"}:
+        keys = [key for key in ("group", "item", "quantile") if key in before[table].column_names]
+        both = (
+            before[table].to_pandas().merge(now[table].to_pandas(), on=keys, suffixes=("", "_now"))
+        )
+        assert len(both) == len(before[table]) > 0
+        for side in {"frequency", "total", "sum", "sd", "value"} & set(both):
+            low, high = (both[end] for end in ends(side))
+            assert (both[f"{side}_now"].between(low - 1e-9, high + 1e-9) | both[side].isna()).all()
+    assert "code0" in write_report(stored / name).read_text("utf-8")
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+def test_a_comparison_opens(stored):
+    assert "code1" in write_report(stored / "comparison").read_text("utf-8")
 
 
 def test_a_ledger_keeps_every_entry(stored):
