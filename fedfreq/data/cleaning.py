@@ -12,7 +12,7 @@ from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import InputError
 from fedfreq.users import Users
 
-_EXAMPLES = 5
+_EXAMPLES, _SEARCHED = 5, 4  # the latter allows for so many spellings of each listed item
 _ROUNDING = 1e-12  # Of the range: a mean of values at its limit can round past it.
 
 
@@ -131,9 +131,10 @@ def to_users(
 
 def commonest_outside(table: Table, domain: Domain) -> dict[str, int]:
     """A few items that are not in the domain, with their rows: enough to spot another spelling."""
-    outside = np.flatnonzero(Matcher(domain.items).match(table.names)[0] < 0)
     rows = np.bincount(table.item, minlength=len(table.names))
-    commonest = outside[np.argsort(-rows[outside], kind="stable")[:_EXAMPLES]]
+    top = np.argsort(-rows, kind="stable")[: _SEARCHED * (len(domain) + _EXAMPLES)]
+    found = Matcher(domain.items).match([table.names[at] for at in top.tolist()])[0]
+    commonest = top[found < 0][:_EXAMPLES]
     return {table.names[at][:SHOWN_CHARS]: int(rows[at]) for at in commonest}
 
 

@@ -11,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-PARTS = ("secure_sum", "runtimes", "privkv_speed", "sketching", "scale")
+PARTS = ("secure_sum", "runtimes", "privkv_speed", "sketching", "scale", "features")
 NAMED_ONLY = ("million", "release")
 
 

@@ -21,6 +21,7 @@ from fedfreq.protocols.sketch.mechanism import CountSketch
 from fedfreq.users import Users
 
 MAX_LENGTH, MOST_CELLS, MOST_PATTERNS = 256, 2_000_000, 8
+_MOST_BYTES = 4  # of a character
 _SHORTEST = 32  # a lower --max-length saves no more rows
 _ENTRIES = 1 << 19  # that are placed at once, which bounds the encoder's memory
 
@@ -89,8 +90,10 @@ class TreeSketch(CountSketch):
     def encode(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:
         """Strings that are too long count as outside the domain, and take up none of the bound."""
         strings, item = _held(users, domain)
-        limit = self.max_length
-        fits = np.array([len(s) <= limit and len(spelled(s)) <= limit for s in strings], bool)
+        lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+        fits = lengths <= self.max_length
+        for at in np.flatnonzero(fits & (_MOST_BYTES * lengths > self.max_length)).tolist():
+            fits[at] = len(spelled(strings[at])) <= self.max_length
         return super().encode(users.only(fits[item]), domain, rng)
 
     def _table(self, users: Users, domain: Domain, rng: np.random.Generator) -> Ints:

@@ -259,13 +259,25 @@ class CountSketch(Protocol):
             copies = counts[slots]
         buckets, signs = self.places(domain, slots)
         cells = buckets + np.arange(0, size, self.width)[:, None]
-        if alone:
-            return np.bincount(cells.ravel(), (signs * copies).ravel(), size).astype(np.int64)
-        # Sort to bring together a user's entries in one cell; the last bit carries the sign.
-        entries = np.sort(((users.owner * size + cells) << 1 | (signs > 0)).ravel())
-        first = np.flatnonzero(np.diff(entries >> 1, prepend=-1))
-        clipped = np.sign(np.add.reduceat(2 * (entries & 1) - 1, first))
-        return np.bincount((entries[first] >> 1) % size, clipped, size).astype(np.int64)
+        table = np.bincount(cells.ravel(), (signs * copies).ravel(), size).astype(np.int64)
+        return table if alone else table - self._excess(users, buckets, signs)
+
+    def _excess(self, users: Users, buckets: Ints, signs: Ints) -> Ints:
+        """(rows x width,) what the clip takes off, where a user has several entries in one cell."""
+        # Sort each row to bring those entries together; the last bit carries the sign.
+        kind = np.int32 if len(users) * self.width < 2**30 else np.int64  # 32 bits sort faster
+        entries = buckets.astype(kind) + (users.owner * self.width).astype(kind)
+        entries <<= 1
+        entries |= signs > 0
+        entries.sort(axis=1)
+        repeats = np.zeros((self.rows, entries.shape[1] + 1), bool)
+        repeats[:, 1:-1] = (entries[:, 1:] ^ entries[:, :-1]) <= 1
+        shared = np.flatnonzero(repeats[:, 1:] | repeats[:, :-1])
+        row, place = np.divmod(shared, entries.shape[1])
+        first, entries = np.flatnonzero(~repeats[row, place]), entries[row, place]
+        sums = np.add.reduceat(2 * (entries & 1) - 1, first)
+        cells = row[first] * self.width + (entries[first] >> 1) % self.width
+        return np.bincount(cells, sums - np.sign(sums), self.rows * self.width).astype(np.int64)
 
     def noise(self) -> Floats | None:
         if not self.users_variance:
