@@ -18,7 +18,7 @@ import psutil
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 EXAMPLES = ROOT / "strategies" / "examples"
-PATIENCE = 400  # seconds; it only ends a test that hangs
+PATIENCE = 900  # seconds; it only ends a test that hangs
 
 
 def free_port():

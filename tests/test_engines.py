@@ -32,6 +32,8 @@ COMMAND = [sys.executable, "-m", "fedfreq_simulations.cli", "run", "names"]
     ("data", "options"),
     [
         ("names", {"rounds": 2, "dropout": 0.05}),
+        ("linear", {"domain": "discover", "max_length": 8}),
+        ("linear", {"statistic": "distribution", "keys": 5}),
         ("linear", {"protocol": "privkvm", "aggregation": "plain"}),
     ],
 )

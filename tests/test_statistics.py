@@ -7,11 +7,13 @@ import numpy as np
 import pandas
 import pytest
 from fleets import CODES, DeployedGrid, enrolled, entries, hospitals
+from flwr.clientapp import ClientApp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
 from benchmarks.questions import BY, HARD, LATENCY, TOTAL, answers, population, runs_of, truth
+from fedfreq import attach
 from fedfreq.breakdown import Breakdown
 from fedfreq.configs import HandshakeRequest, field_values
 from fedfreq.data.cleaning import to_users
@@ -25,6 +27,7 @@ from fedfreq.simulation.datasets import Listed
 from fedfreq.simulation.model import Simulation
 from fedfreq.statistic.bins import RESOLUTIONS
 from fedfreq_simulations import run
+from fedfreq_simulations.grids.local import LocalGrid
 from fedfreq_strategies import FedFreq, decode, simulated
 
 EXACT = {"epsilon": "inf", "aggregation": "plain", "nodes": 4}
@@ -154,6 +157,16 @@ def test_noise_at_a_high_level_is_not_taken_for_rows():
         rows = answers(result, true)["total"]
         assert result.info["max_rows"] <= 32
         assert (rows["value"] - rows["true"]).abs().max() < 0.25 * rows["true"].max()
+
+
+def test_a_level_that_barely_stands_out_raises_only_the_upper_end(monkeypatch):
+    frame = people(6000, 30)
+    usual = next(runs_of(frame, TOTAL, 1)).answer.columns
+    monkeypatch.setattr("fedfreq.statistic.totalling._LENIENT", 0.01)
+    doubted = next(runs_of(frame, TOTAL, 1)).answer.columns
+    assert np.allclose(doubted["total"], usual["total"], rtol=0.2, atol=60)
+    assert np.allclose(doubted["total_low"], usual["total_low"], atol=60)
+    assert np.median(doubted["total_high"] / usual["total_high"]) > 10
 
 
 def test_few_rows_of_an_item_are_counted_exactly_without_noise():
@@ -357,6 +370,16 @@ def test_a_simulations_nodes_are_its_sites():
         people(), node_column="group", by="site", groups="0,1", value="none", epsilon="inf"
     )
     assert result.table()["group"].unique().to_pylist() == ["0", "1"]
+
+
+def test_an_apps_simulated_nodes_are_its_sites():
+    def rows(context):
+        users = 100 * (context.node_config["partition-id"] + 1)
+        return {"user": range(users), "item": ["a"] * users}
+
+    strategy = FedFreq(["a"], by="site", groups=[0, 2], epsilon="inf")
+    result = strategy.start(LocalGrid(attach(ClientApp(), rows), 3))
+    assert result.table()["count"].to_pylist() == [100, 300]
 
 
 def test_a_domain_keeps_its_question_on_the_way_to_a_node():

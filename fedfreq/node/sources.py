@@ -67,6 +67,8 @@ class Source:
         return table
 
     def users(self, context: Context, name: str, domain: Domain) -> Users:
+        """For a node of Flower's simulation, whose name is its number."""
         from fedfreq.data.cleaning import to_users
 
-        return to_users(self.read(context, name, domain.breakdown), domain)[0]
+        site = str(context.node_config["partition-id"])
+        return to_users(self.read(context, name, domain.breakdown, site), domain)[0]

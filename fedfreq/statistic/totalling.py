@@ -39,23 +39,26 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
     )
     count, variance = slots.sum(axis=-1), noise.sum(axis=-1)
     common, possible = (_common_top(measured, count, variance, doubt) for doubt in (1, _LENIENT))
-    sure, used = (_levels_in_use(measured, count, variance, top) for top in (common, possible))
+    used, wider = (_levels_in_use(measured, count, variance, top) for top in (common, possible))
     slots, noise = slots * used[..., None], noise * used[..., None]
     estimate = measured.estimate(slots.sum(axis=2), noise.sum(axis=2))
 
     users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
     holders = estimate.frequency.reshape(shape[:2]) * users / measured.scale
-    likely = _shrunk(count, variance, sure, holders)
+    likely = _shrunk(count, variance, used, holders)
     weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
     most_held = (count * used).sum(axis=-1) + z * np.sqrt((variance * used).sum(axis=-1))
     lost = np.stack(
         [
             _lost_rows(*each, levels, possible)
-            for each in zip(measured.strata, most_held, weight, strict=True)
+            for each in zip(measured.strata, most_held, levels * wider, strict=True)
         ]
     )
     # The bound's model says how many holders came back; they get the item's usual level.
     restored = np.where(lost > 0, holders / likely.sum(axis=-1).clip(1), 1).clip(1)
+    # Levels that barely stand out may be noise, so their rows count only as possibly lost.
+    doubted = levels * (wider & ~used)
+    lost += ((count * doubted).sum(-1) + z * np.sqrt((variance * doubted**2).sum(-1))).clip(0)
     # The variance of a level that was rounded is at most a quarter of its wider gap squared.
     gaps = np.diff(levels, prepend=0, append=levels[-1])
     rounding = (likely * (np.maximum(gaps[1:], gaps[:-1]) // 2) ** 2).sum(axis=-1)
