@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 
 import numpy as np
@@ -71,6 +72,16 @@ def test_a_mask_is_one_unbroken_aes_counter_stream_however_long():
     assert long.signed()[:2].tobytes().hex() == "0388dace60b6a392f328c2b971b2fe78"
     assert (short.signed() == long.signed()[:500]).all()
     assert len(np.unique(long.signed())) == 50_000
+
+
+def test_both_nodes_of_a_pair_derive_the_keys_that_the_standard_gives():
+    agreed, digest, low, high = (bytes([byte]) * 32 for byte in range(4))
+    counter = (1).to_bytes(4)
+    keys = hashlib.sha384(counter + agreed + digest + low + high).digest()
+    assert wire.pair_keys(agreed, digest, low, high) == keys
+    assert wire.pair_keys(agreed, digest, high, low) == keys
+    mask = hashlib.sha256(counter + keys[:16] + digest).digest()[:16]
+    assert wire.mask_seed(keys[:16], digest) == mask
 
 
 def test_frozen_frame():

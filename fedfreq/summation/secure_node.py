@@ -6,7 +6,7 @@ gets the first if the vector is in the sum and the second if it is not, never bo
 
 Bonawitz et al. share a second private key where we share the recovery key. Either one reveals
 the node's pair seeds and nothing else: our private key is never shared, and a pair's seed and its
-two sealing keys are independent outputs of HKDF. So one key exchange a peer does the work of two.
+two sealing keys are independent outputs of a key derivation. So one exchange does the work of two.
 """
 
 import secrets
@@ -16,8 +16,6 @@ from itertools import compress
 from typing import ClassVar
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedfreq.arrays import Ints
 from fedfreq.errors import MalformedError, RefusedError
@@ -32,7 +30,6 @@ from fedfreq.summation.wire import KEY_BYTES
 _LINK_BYTES = 1 + 2 * KEY_BYTES
 # And after the input stage: whether it masked with the peer, and its shares of the two secrets.
 _HELD_BYTES = 1 + 2 * SHARE_BYTES
-_SHA256 = SHA256()
 
 
 def secure_reply(
@@ -112,9 +109,7 @@ def _share(kept: bytes, body: bytes, cohort: Cohort, digest: bytes) -> tuple[byt
     # Each kind of operation has a loop of its own, which keeps its code in the processor's cache.
     agreed = [wire.exchange(private_key, peer) for peer in peers]
     derived = [
-        HKDF(_SHA256, 3 * KEY_BYTES, digest, own + peer if own < peer else peer + own).derive(
-            secret
-        )
+        wire.pair_keys(secret, digest, own, peer)
         for peer, secret in zip(peers, agreed, strict=True)
     ]
     pair_seeds = [keys[:KEY_BYTES] for keys in derived]

@@ -29,8 +29,8 @@ from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+from cryptography.hazmat.primitives.hashes import SHA256, SHA384
+from cryptography.hazmat.primitives.kdf.concatkdf import ConcatKDFHash
 from xxhash import xxh3_64_digest
 
 from fedfreq.errors import MalformedError
@@ -57,6 +57,7 @@ COMMITMENT_BYTES = 16
 SEALED_BYTES = 2 * SHARE_BYTES + TAG_BYTES
 
 _NONCE = bytes(12)  # Every key seals one message.
+_SHA256, _SHA384 = SHA256(), SHA384()
 
 
 @lru_cache(maxsize=16)
@@ -134,9 +135,18 @@ def exchange(private_key: X25519PrivateKey, public_key: bytes) -> bytes:
         raise MalformedError("a public key has the wrong length or a low order") from None
 
 
+def pair_keys(agreed: bytes, digest: bytes, own: bytes, peer: bytes) -> bytes:
+    """The pair seed, and the sealing keys from the lower public key to the higher and back.
+
+    This is the one-step derivation of NIST SP 800-56C, which takes a single hash.
+    """
+    context = digest + own + peer if own < peer else digest + peer + own
+    return ConcatKDFHash(_SHA384, 3 * KEY_BYTES, context).derive(agreed)
+
+
 def mask_seed(seed: bytes, digest: bytes) -> bytes:
     """Masks cancel only between nodes that were told the same layout and configuration."""
-    return HKDFExpand(SHA256(), KEY_BYTES, digest).derive(seed)
+    return ConcatKDFHash(_SHA256, KEY_BYTES, digest).derive(seed)
 
 
 def key_statement(digest: bytes, public_key: bytes) -> bytes:
