@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import xxhash
 from numpy.typing import ArrayLike
 
 from fedfreq.arrays import Floats, Ints, Words
 from fedfreq.breakdown import Breakdown
+from fedfreq.data.matching import Matcher
 from fedfreq.errors import InputError, quoted
-from fedfreq.spelling import item_text
+from fedfreq.spelling import fingerprints, item_text
 
 MAX_ITEMS = 5_000_000
 DISCOVER, FROM_DATA = "discover", "data"  # what --domain takes in place of a list
@@ -96,9 +96,11 @@ class Domain:
 
     @cached_property
     def fingerprints(self) -> Words:
-        """(items,) hashes of the items' text, the same on every machine."""
-        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, self.items))
-        return np.fromiter(hashes, np.uint64, len(self.items))
+        return fingerprints(self.items)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self.items, self.fingerprints)
 
     @property
     def has_values(self) -> bool:

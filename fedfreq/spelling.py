@@ -1,11 +1,15 @@
-"""The text of an item, whatever type it comes as, and the looser form in which it may match."""
+"""The text of an item, whatever type it comes as; its hash; and its looser form for matching."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from unicodedata import normalize
 
 import numpy as np
+import xxhash
+
+from fedfreq.arrays import Words
 
 _WIDENED = 16  # characters; a float this long that 32 bits hold exactly began as one of those
 _MOST_NARROW = 3e38
@@ -36,6 +40,11 @@ def item_text(cell: object) -> str:
         case timedelta():
             return f"{cell.days} days {(datetime.min + cell % timedelta(1)).time()}"
     return str(cell)
+
+
+def fingerprints(texts: Sequence[str]) -> Words:
+    """(texts,) 64-bit hashes, the same on every machine."""
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, texts)), np.uint64, len(texts))
 
 
 def folded(text: str) -> str:

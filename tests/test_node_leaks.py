@@ -16,7 +16,7 @@ from fedfreq.data import matching
 from fedfreq.domain import Domain
 from fedfreq.errors import RoundFailedError
 from fedfreq.messages import unwrap, wrap
-from fedfreq.node import encoding, timing
+from fedfreq.node import encoding, responder, timing
 from fedfreq.node.deployed import DeployedSite
 from fedfreq.node.sources import Source
 from fedfreq.privacy.budget import Entry, repeats
@@ -75,6 +75,7 @@ def test_an_unlisted_code_moves_neither_the_work_nor_the_reply_time(tmp_path, mo
     monkeypatch.setattr(timing, "monotonic", lambda: len(work) * 1e-3)
     for row in ("", "p0,secret,1\n"):
         work.clear()
+        responder._domain.cache_clear()  # as in a new process
         configs = hospitals(tmp_path, 3)
         with (tmp_path / "node0.csv").open("a") as file:
             file.write(row)

@@ -70,5 +70,13 @@ def blank(text: Column) -> Bools:
     return np.asarray(np.from_dlpack(whole(pc.binary_length(text))) == 0)
 
 
+def plain_ascii(text: Column) -> bool:
+    """Whether the bytes under the cells are all ASCII. This reads them far faster than by cell."""
+    chunks = text.chunks if isinstance(text, pa.ChunkedArray) else [text]
+    return not pa.types.is_string_view(text.type) and all(
+        np.frombuffer(chunk.buffers()[2] or b"", np.uint8).max(initial=0) < 128 for chunk in chunks
+    )
+
+
 def like(text: Column, pattern: str) -> Bools:
     return to_bools(pc.match_substring_regex(text, pattern))

@@ -7,7 +7,7 @@ import numpy as np
 from fedfreq.data.cleaning import commonest_outside, to_users
 from fedfreq.data.columns import Columns
 from fedfreq.data.files import NOT_TEXT, FilePath
-from fedfreq.data.matching import Matcher, distinct
+from fedfreq.data.matching import distinct
 from fedfreq.data.tables import Table, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
@@ -51,7 +51,7 @@ def describe(path: FilePath, columns: Columns, domain: Domain | None = None) -> 
 
 
 def _coverage(table: Table, domain: Domain) -> list[str]:
-    inside = Matcher(domain.items).match(table.names)[0] >= 0
+    inside = domain.matcher.match(table.names)[0] >= 0
     rows = np.bincount(table.item, minlength=len(table.names))
     lines = [
         f"In the domain: {rows[inside].sum():,} of {len(table):,} rows "

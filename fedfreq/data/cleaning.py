@@ -6,7 +6,7 @@ import numpy as np
 
 from fedfreq.arrays import Bools, Ints
 from fedfreq.data.columns import SHOWN_CHARS
-from fedfreq.data.matching import Matcher, distinct
+from fedfreq.data.matching import distinct
 from fedfreq.data.tables import Table
 from fedfreq.domain import FREQUENCY, Domain
 from fedfreq.errors import InputError
@@ -50,9 +50,7 @@ class Cleaning:
         return [f"{change}: {count:,}" for change, count in counts.items() if count]
 
 
-def to_users(
-    table: Table, domain: Domain, matcher: Matcher | None = None
-) -> tuple[Users, Cleaning]:
+def to_users(table: Table, domain: Domain) -> tuple[Users, Cleaning]:
     """Every user of the table remains, even with no pairs. What a row holds is never an error.
 
     A user's rows of one item are merged, unless the domain's statistic reads the rows.
@@ -66,10 +64,8 @@ def to_users(
     loose = np.zeros(len(place), bool)
     if not domain.listed:
         place, names = distinct(table.names)
-    elif matcher is None and table.names == domain.items:
-        place = np.arange(len(domain))
     elif not domain.pooled:
-        place, loose = (matcher or Matcher(domain.items)).match(table.names)
+        place, loose = domain.matcher.match(table.names)
     item, group = place.take(table.item, mode="clip"), table.group if domain.breakdown else None
     user, values = table.user, table.value if domain.has_values else None
     outside, strays, folded = np.zeros(users, np.int64), np.zeros(0, np.int64), 0
@@ -133,7 +129,7 @@ def commonest_outside(table: Table, domain: Domain) -> dict[str, int]:
     """A few items that are not in the domain, with their rows: enough to spot another spelling."""
     rows = np.bincount(table.item, minlength=len(table.names))
     top = np.argsort(-rows, kind="stable")[: _SEARCHED * (len(domain) + _EXAMPLES)]
-    found = Matcher(domain.items).match([table.names[at] for at in top.tolist()])[0]
+    found = domain.matcher.match([table.names[at] for at in top.tolist()])[0]
     commonest = top[found < 0][:_EXAMPLES]
     return {table.names[at][:SHOWN_CHARS]: int(rows[at]) for at in commonest}
 

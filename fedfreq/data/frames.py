@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedfreq.data.arrow import Column, whole
+from fedfreq.data.arrow import Column, plain_ascii, whole
 from fedfreq.data.cells import Cells, guarded_text
 from fedfreq.data.columns import Locate, fold
 from fedfreq.errors import InputError
 from fedfreq.spelling import item_text
+
+_TEXT = pa.string(), pa.large_string(), pa.string_view()
 
 
 def read_parquet(source: bytes | Path, locate: Locate) -> Cells:
@@ -129,7 +131,7 @@ def _cells(chosen: dict[str, Column], header: list[str], found: dict[str, int], 
             chosen[part] = _column(column.to_pandas())
         elif "binary" in str(column.type) or isinstance(column.type, pa.BaseExtensionType):
             chosen[part] = _column(list(map(guarded_text, column)))
-        elif "string" in str(column.type):
+        elif column.type in _TEXT and not plain_ascii(column):
             try:
                 column.validate(full=True)
             except pa.ArrowInvalid:  # One cell that is not UTF-8 must not stop a node.

@@ -12,7 +12,6 @@ from flwr.app import Context
 from fedfreq.arrays import Ints
 from fedfreq.breakdown import Breakdown
 from fedfreq.configs import HandshakeRequest, Offer, Opening, RoundConfig, SumConfig
-from fedfreq.data.matching import Matcher
 from fedfreq.domain import Domain
 from fedfreq.errors import MalformedError, RefusedError
 from fedfreq.node.encoding import in_batches, rehearse
@@ -117,7 +116,7 @@ class DeployedSite(Site):
         self.policy.check(config, len(self._roster()))
         rehearse(handshake, config, domain)
         import_module("fedfreq.data.coding")
-        matcher = Matcher(domain.items).prepared()
+        domain.matcher.prepared()
         _ = domain.breakdown and domain.breakdown.matcher
         copies = max(config.protocol.facts().get("rows", 1), 1)
         copies *= statistic_of(domain).copies
@@ -127,7 +126,7 @@ class DeployedSite(Site):
         with Deadline(config.protocol.work, copies, grouped=bool(domain.breakdown)) as deadline:
             table = self.source.read(self.context, handshake.table, domain.breakdown, name)
             deadline.rows = table.size
-            users = users_in(config.part, to_users(table, domain, matcher)[0], coin)
+            users = users_in(config.part, to_users(table, domain)[0], coin)
             vector = config.encode(in_batches(users, copies), domain, rng)
             del table, users  # freeing them takes time too
         return vector

@@ -219,13 +219,9 @@ class CountSketch(Protocol):
 
     def _strata(self, users: Users) -> tuple[Ints, Ints]:
         """(users,) each user's group and tier."""
-        group = users.group if self.groups else np.zeros(len(users), np.int64)
-        tier = users.tier if self.tiers > 1 else np.zeros(len(users), np.int64)
-        if group is None or tier is None:
-            raise ValueError("the users lack the groups or the tiers that the round counts")
-        if group.max(initial=0) >= self.blocks or tier.max(initial=0) >= self.tiers:
-            raise ValueError("the users have more groups or tiers than the round counts")
-        return group, tier
+        return _classes(users.group, self.groups, users), _classes(
+            users.tier, self.tiers * (self.tiers > 1), users
+        )
 
     def _flags(self, users: Users, rng: np.random.Generator) -> dict[str, int]:
         """How many users raise each flag: that of one of their items, drawn at random."""
@@ -255,7 +251,7 @@ class CountSketch(Protocol):
         copies = np.ones(1, np.int64)
         if alone and len(slots) > self.slots // _REPEATS:  # hash each slot once
             counts = np.bincount(slots)
-            slots = np.flatnonzero(counts)
+            slots = np.flatnonzero(counts > 0)
             copies = counts[slots]
         buckets, signs = self.places(domain, slots)
         cells = buckets + np.arange(0, size, self.width)[:, None]
@@ -383,3 +379,12 @@ class CountSketch(Protocol):
             "noise_sigma": math.sqrt(self.table_variance),
             "noise_dispersion": self.dispersion,
         }
+
+
+def _classes(given: Ints | None, counted: int, users: Users) -> Ints:
+    """(users,) the ``given`` classes, if the round counts any, and otherwise 0 for all."""
+    if not counted:
+        return np.broadcast_to(0, len(users))
+    if given is None or given.max(initial=0) >= counted:
+        raise ValueError("the users' groups or tiers are not those that the round counts")
+    return given
