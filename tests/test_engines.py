@@ -159,8 +159,29 @@ def test_no_process_outlives_a_run_that_is_killed(tmp_path):
             assert command.poll() is None
             time.sleep(0.05)
         children = psutil.Process(command.pid).children(recursive=True)
-        assert any("RuntimeEnvAgent" in " ".join(child.cmdline()) for child in children)
+        assert sum(child.cmdline()[1:3] == ["-I", "-S"] for child in children) == 2  # the agents
         command.kill()
+    assert outliving(children) == []
+
+
+AGENT = """
+import os, time
+from fedfreq_simulations.grids.session import ray_session
+
+with ray_session() as ray:
+    read = ray.remote(runtime_env={"env_vars": {"GIVEN": "yes"}})(lambda: os.environ["GIVEN"])
+    print(ray.get(read.remote()), flush=True)
+    time.sleep(600)
+"""
+
+
+def test_the_agent_for_runtime_environments_starts_when_needed_and_ends_with_the_session():
+    with subprocess.Popen([sys.executable, "-c", AGENT], stdout=subprocess.PIPE) as command:
+        said = command.stdout.readline()
+        children = psutil.Process(command.pid).children(recursive=True)
+        agents = [child for child in children if "RuntimeEnvAgent" in " ".join(child.cmdline()[:1])]
+        command.kill()
+    assert (said, len(agents)) == (b"yes\n", 1)
     assert outliving(children) == []
 
 

@@ -3,11 +3,13 @@
 import faulthandler
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -78,7 +80,14 @@ def _lean(ray: Any) -> Iterator[None]:
     With the dashboard off, Ray's API server only gathers usage statistics. Even with those off, it
     asks the cloud metadata addresses who hosts it.
     """
-    start = ray._private.services.start_ray_process
+    start, node = ray._private.services.start_ray_process, ray._private.services.get_node
+
+    def get_node(address: str, node_id: str) -> Any:
+        """Ray itself looks only once a second whether the raylet has come up."""
+        registry, until = ray._raylet.GcsClient(address=address), time.monotonic() + 1
+        while not registry.get_all_node_info() and time.monotonic() < until:
+            time.sleep(0.01)
+        return node(address, node_id)
 
     def start_process(command: list[str], kind: str, *rest: Any, **named: Any) -> Any:
         if kind == "raylet" and sys.platform == "linux":
@@ -89,6 +98,7 @@ def _lean(ray: Any) -> Iterator[None]:
         patch("ray._private.node.Node.start_api_server"),
         patch("ray._private.node.Node.start_monitor"),
         patch("ray._private.services.start_ray_process", start_process),
+        patch("ray._private.services.get_node", get_node),
     ):
         yield
 
@@ -97,15 +107,19 @@ def _with_tethered_agents(raylet: list[str]) -> list[str]:
     """Left alone, the raylet's two agents outlive it by minutes when it is killed.
 
     It insists on an agent for the dashboard, so that one idles, and its ports are -1 for "unused".
+    The one for runtime environments takes a second to start, so it starts when it is first needed.
     Of a repeated flag, the last counts.
     """
     script = str(Path(__file__).with_name("tether.py"))
     tether = subprocess.list2cmdline([sys.executable, "-I", "-S", script])
     needed = "--runtime_env_agent_command="
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    placed = (re.sub(r"(runtime.env.agent.port)=0", rf"\1={port}", word) for word in raylet)
     return [
-        *(word.replace(needed, f"{needed}{tether} ", 1) for word in raylet),
+        *(word.replace(needed, f"{needed}{tether} {port} ", 1) for word in placed),
         f"--dashboard_agent_command={tether}",
-        *(f"--{port}=-1" for port in _DASHBOARD_PORTS),
+        *(f"--{unused}=-1" for unused in _DASHBOARD_PORTS),
     ]
 
 
