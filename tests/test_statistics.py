@@ -159,6 +159,30 @@ def test_noise_at_a_high_level_is_not_taken_for_rows():
         assert (rows["value"] - rows["true"]).abs().max() < 0.25 * rows["true"].max()
 
 
+def test_a_few_heavy_users_do_not_put_a_rare_item_at_the_top():
+    """They bring in high levels, whose cells are nearly all noise."""
+    rng, heavy = np.random.default_rng(0), np.arange(15_000) < 150
+    rows = np.where(heavy, 1, rng.geometric(0.25, len(heavy)))
+    frame = population(rng, rows, 200, repeat=np.where(heavy, 200, 1))
+    true = truth(frame, TOTAL)
+    for result in runs_of(frame, TOTAL, 8):
+        rows = answers(result, true)["total"]
+        assert rows["value"].idxmax() == rows["true"].idxmax()
+        assert (rows["value"] - rows["true"]).abs().max() < rows["true"].max()
+
+
+def test_an_item_that_a_few_users_repeat_has_their_rows_in_its_interval():
+    heavy = np.arange(15_000) < 26
+    rng, one = np.random.default_rng(0), np.ones(len(heavy), int)
+    frame = population(rng, one, 200, repeat=np.where(heavy, 256, 1))
+    frame.loc[frame["user"] < heavy.sum(), "item"] = 150
+    true = truth(frame, TOTAL)
+    for result in runs_of(frame, TOTAL, 8):
+        assert answers(result, true)["total"].loc["150"].pipe(lambda r: r.high >= 0.9 * r.true)
+        assert 26 < result.info["hidden_heavy_users"] < 100
+        assert "could hide in the noise" in str(result)
+
+
 def test_a_level_that_barely_stands_out_raises_only_the_upper_end(monkeypatch):
     frame = people(6000, 30)
     usual = next(runs_of(frame, TOTAL, 1)).answer.columns

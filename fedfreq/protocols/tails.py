@@ -38,9 +38,21 @@ class Tails:
         upper = np.exp(np.interp(np.abs(score), _SCORES, np.log(self._upper)))
         return np.where(score < 0, 1 - upper, upper)
 
+    def density(self, score: Floats) -> Floats:
+        """In proportion to the chance of an error of about so many standard deviations."""
+        steps = np.minimum(np.abs(score), _SCORES[-1]) / _SCORES[1] + 0.5
+        return np.asarray(self._density[steps.astype(np.int64)])
+
     def score(self, chance: Floats | float) -> Floats:
         """The inverse of ``above``, for chances up to a half."""
         return np.asarray(np.interp(-np.log(chance), -np.log(self._upper), _SCORES))
+
+    @cached_property
+    def _density(self) -> Floats:
+        variances, weights = self.mixture
+        return np.asarray(
+            np.exp(-(_SCORES[:, None] ** 2) / (2 * variances)) @ (weights / np.sqrt(variances))
+        )
 
     @cached_property
     def _upper(self) -> Floats:

@@ -63,6 +63,11 @@ def _left_over(info: Mapping[str, Any]) -> dict[str, str]:
             f"{info['items']:,} strings. About {info['not_found_share']:.0%} of what users hold "
             f"was not found, and {info['too_long_share']:.0%} is over {info['max_length']} bytes."
         )
+    if info.get("hidden_heavy_users"):
+        entries["Unseen"] = (
+            f"Up to about {info['hidden_heavy_users']:,} users with far more rows than the rest "
+            "could hide in the noise. Their rows are in no total and no interval."
+        )
     if "users_in_no_group" in info:
         by = printable(info["settings"]["by"])
         entries["Groups"] = f"by {by}; about {info['users_in_no_group']:,} users are in none."

@@ -2,8 +2,7 @@
 
 Each level that is added brings its noise, times the level. So an item's sum stops at the highest
 level that the counters or its own cells show to be in use: that is the bound on a user's rows.
-Intervals rest on the plain measurements up to there. The estimate also uses a prior: an item's
-count at one level follows from its count at the level below, or from its number of holders.
+Intervals rest on the plain measurements up to there. The estimate also uses a prior (levels.py).
 """
 
 from dataclasses import replace
@@ -17,6 +16,7 @@ from fedfreq.protocols.losses import ONE_SIDED
 from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
 from fedfreq.protocols.sketch.prior import Z95
 from fedfreq.statistic.answer import Answer
+from fedfreq.statistic.levels import likely_counts
 
 _FALSE_LEVELS = 0.001  # cells of a whole query that stand out by noise alone
 # Scores that Laplace noise passes at some level in about one run of 500.
@@ -24,9 +24,6 @@ _ALONE, _TOGETHER, _BESIDE = 6.5, 5.5, 2.2
 _LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 20
 _USUAL = 4  # the lowest levels, which show how popular an item is
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
-_SCATTERS = np.array([0, 0.1, 0.2, 0.4, 0.8, 1.6, 4])  # relative, of counts around their prediction
-_SURPRISING = 3.5  # deviations from the prediction, past which the measurement takes over
-_FITS = 3  # passes of weighted least squares
 _UNLIKE = 0.03, 1.0  # the least and the most that items' mean values differ, in half ranges
 _DRAWS = 3.0  # the variance of a loss from the users' coins, over the loss (see losses.py)
 
@@ -39,15 +36,22 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
     )
     count, variance = slots.sum(axis=-1), noise.sum(axis=-1)
     common, possible = (_common_top(measured, count, variance, doubt) for doubt in (1, _LENIENT))
-    used, wider = (_levels_in_use(measured, count, variance, top) for top in (common, possible))
+    used = _levels_in_use(measured, count, variance, common, 1)
+    wider = _levels_in_use(measured, count, variance, possible, _LENIENT)
     slots, noise = slots * used[..., None], noise * used[..., None]
     estimate = measured.estimate(slots.sum(axis=2), noise.sum(axis=2))
 
     users = estimate.users if estimate.group_users is None else estimate.group_users[:, None]
     holders = estimate.frequency.reshape(shape[:2]) * users / measured.scale
-    likely = _shrunk(count, variance, used, holders)
+    top, likely = np.flatnonzero(used.any(axis=(0, 1))).max() + 1, np.zeros(count.shape)
+    seen, unsure = (x[..., :top].reshape(-1, top) for x in (count, variance))
+    likely.reshape(len(seen), -1)[:, :top] = likely_counts(
+        seen, unsure, holders.ravel(), measured.tails
+    )
+    likely *= used
     weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
-    most_held = (count * used).sum(axis=-1) + z * np.sqrt((variance * used).sum(axis=-1))
+    held_sd = np.sqrt((variance * used).sum(axis=-1))
+    most_held = (count * used).sum(axis=-1) + z * held_sd
     lost = np.stack(
         [
             _lost_rows(*each, levels, possible)
@@ -55,7 +59,13 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         ]
     )
     # The bound's model says how many holders came back; they get the item's usual level.
-    restored = np.where(lost > 0, holders / likely.sum(axis=-1).clip(1), 1).clip(1)
+    kept = likely.sum(axis=-1).clip(1)
+    restored = np.stack(
+        [
+            stratum.losses.estimate(held, sd) / held if stratum.losses else np.ones(len(held))
+            for stratum, held, sd in zip(measured.strata, kept, held_sd, strict=True)
+        ]
+    )
     # Levels that barely stand out may be noise, so their rows count only as possibly lost.
     doubted = levels * (wider & ~used)
     lost += ((count * doubted).sum(-1) + z * np.sqrt((variance * doubted**2).sum(-1))).clip(0)
@@ -96,7 +106,8 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         first, second = ((parts * ends[:, None] ** power).sum(axis=-1) for power in (1, 2))
         scatter = (second - first**2 / likely.clip(TINY)).clip(0) @ levels**2
         found |= columns("sum", guess, ends, scatter)
-    facts = {**estimate.facts, "max_rows": int(levels[common])}
+    hidden = round(_LENIENT * _ALONE * measured.tiers.sd) * (len(levels) > 1)
+    facts = {**estimate.facts, "max_rows": int(levels[common]), "hidden_heavy_users": hidden}
     return Answer(replace(estimate, facts=facts), found)
 
 
@@ -132,47 +143,17 @@ def _like_the_others(tiers: Histogram, count: Floats, variance: Floats) -> tuple
     return users, float(precision.min() ** -0.5) * bool(tiers.sd)
 
 
-def _levels_in_use(measured: Measured, count: Floats, variance: Floats, common: int) -> Bools:
+def _levels_in_use(
+    measured: Measured, count: Floats, variance: Floats, common: int, doubt: float
+) -> Bools:
     """(groups, items, levels) the common ones, and those that an item's own cells add."""
     sd = np.sqrt(variance)
-    used = count > measured.tails.score(_FALSE_LEVELS / count.size) * sd + 0.5
+    used = count > doubt * measured.tails.score(_FALSE_LEVELS / count.size) * sd + 0.5
     used[..., : common + 1] = True
     for level in range(1, count.shape[-1]):
         near = used[..., level - 1] & (count[..., level - 1] > _NEXT * sd[..., level - 1])
         used[..., level] |= near & (count[..., level] > _NEXT * sd[..., level] + 0.5)
     return np.asarray(used)
-
-
-def _shrunk(count: Floats, variance: Floats, used: Bools, holders: Floats) -> Floats:
-    """Posterior means. Each level takes the predictor and the scatter that explain it best."""
-    if not variance.any():
-        return count
-    likely = np.zeros(count.shape)
-    for level in np.flatnonzero(used.any(axis=(0, 1))):
-        at = used[..., level]
-        measured, noise = count[..., level][at], variance[..., level][at]
-        predictors = [holders[at], *([likely[..., level - 1][at]] if level else [])]
-        fits = (
-            _fit(measured, noise, base, scatter) for base in predictors for scatter in _SCATTERS
-        )
-        _, expected, prior = min(fits, key=lambda fit: fit[0])
-        shrinkage = (measured - expected) * noise / (prior + noise)
-        surprise = np.abs(shrinkage) / np.sqrt(noise) - _SURPRISING
-        likely[..., level][at] = (measured - shrinkage * (1 - surprise).clip(0, 1)).clip(0)
-    return likely
-
-
-def _fit(
-    measured: Floats, noise: Floats, base: Floats, scatter: float
-) -> tuple[float, Floats, Floats]:
-    """Counts in proportion to ``base``: the misfit, and their prior means and variances."""
-    prior = expected = measured.clip(0)
-    for _ in range(_FITS):
-        weight = base / (noise + prior)
-        expected = base * max(weight @ measured / max(weight @ base, TINY), 0)
-        prior = expected + (scatter * expected) ** 2
-    misfit = np.log(noise + prior) + (measured - expected) ** 2 / (noise + prior)
-    return float(misfit.sum()), expected, prior
 
 
 def _part(measured: Floats, variance: Floats, whole: Floats) -> Floats:
