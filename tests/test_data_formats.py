@@ -9,6 +9,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas
 import pyarrow
 import pytest
@@ -276,3 +277,23 @@ def test_no_error_prints_a_long_argument_whole(name):
     with pytest.raises(InputError) as error:
         run(**options | {name: "x" * 9000})
     assert len(str(error.value)) < 500
+
+
+@pytest.mark.parametrize(("number", "shown"), [(-1e15, "yyyy-mm-dd"), (1e11, "[h]:mm:ss")])
+def test_a_workbooks_impossible_date_costs_a_node_only_its_row(tmp_path, number, shown):
+    book = openpyxl.Workbook()
+    book.create_sheet("Empty")
+    for row in (
+        [],
+        [None, "user", "item"],
+        [None, "a", "x"],
+        [None, "b", number],
+        [None, "c", "y"],
+    ):
+        book.active.append(row)
+    book.active["C4"].number_format = shown
+    book.save(path := tmp_path / "a.xlsx")
+    table = read_table(path, lenient=True)
+    assert (table.names, table.dropped) == (("x", "y"), 1)
+    with pytest.raises(InputError, match="row 4 has a date"):
+        read_table(path)
