@@ -226,3 +226,17 @@ def test_the_pilot_coin_splits_users_and_ignores_who_else_is_there():
     assert fewer.tolist() == [user for user in pilot if user % 2]
     counted = replace(users, count=np.full(20_000, 30))
     assert (sum(users_in(part, counted, key).count for part in ("pilot", "rest")) == 30).all()
+
+
+@pytest.mark.parametrize("most", [2, 12, 13, 40])
+@pytest.mark.parametrize("items", [50, 50_000])
+def test_a_table_is_the_sum_of_each_users_own_clipped_table(most, items):
+    rng, domain, sketch = generator(0), Domain.of(range(items)), Sketch(items, 3, 5, most)
+    held = [np.sort(rng.choice(items, n, replace=False)) for n in (most, 0, 1, most - 1, most) * 9]
+    expected = np.zeros((3, 5))
+    for own in held:
+        places = zip(*sketch.places(domain, own), strict=True)
+        expected += [np.sign(np.bincount(buckets, signs, 5)) for buckets, signs in places]
+    start, nobody = np.cumsum([0, *map(len, held)]), np.zeros(len(held), np.int64)
+    users = Users(nobody.astype(np.uint64), start, np.concatenate(held), nobody)
+    assert (sketch.table(sketch.encode(users, domain, rng)) == expected).all()

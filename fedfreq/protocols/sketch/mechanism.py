@@ -17,6 +17,7 @@ from fedfreq.protocols.base import MAX_CELLS, Cost, Protocol
 from fedfreq.protocols.bounding import MAX_BOUND, TOPS, bounded
 from fedfreq.protocols.measurements import NO_VALUE
 from fedfreq.protocols.sketch import hashing
+from fedfreq.protocols.sketch.excess import excess
 from fedfreq.summation import BREACH
 from fedfreq.users import Users
 
@@ -247,33 +248,17 @@ class CountSketch(Protocol):
             slots = self.slots_per_item * slots + kind
         if self.dense:  # a user's items are distinct, so there is nothing to clip
             return np.bincount(slots, minlength=size)
+        copies, of_pair = np.ones(1, np.int64), None
         alone = self.bound == 1 or users.sizes.max(initial=0) <= 1
-        copies = np.ones(1, np.int64)
-        if alone and len(slots) > self.slots // _REPEATS:  # hash each slot once
+        if len(slots) > self.slots // _REPEATS:  # hash each slot once
             counts = np.bincount(slots)
+            of_pair = None if alone else (counts > 0).cumsum()[slots] - 1
             slots = np.flatnonzero(counts > 0)
             copies = counts[slots]
         buckets, signs = self.places(domain, slots)
         cells = buckets + np.arange(0, size, self.width)[:, None]
         table = np.bincount(cells.ravel(), (signs * copies).ravel(), size).astype(np.int64)
-        return table if alone else table - self._excess(users, buckets, signs)
-
-    def _excess(self, users: Users, buckets: Ints, signs: Ints) -> Ints:
-        """(rows x width,) what the clip takes off, where a user has several entries in one cell."""
-        # Sort each row to bring those entries together; the last bit carries the sign.
-        kind = np.int32 if len(users) * self.width < 2**30 else np.int64  # 32 bits sort faster
-        entries = buckets.astype(kind) + (users.owner * self.width).astype(kind)
-        entries <<= 1
-        entries |= signs > 0
-        entries.sort(axis=1)
-        repeats = np.zeros((self.rows, entries.shape[1] + 1), bool)
-        repeats[:, 1:-1] = (entries[:, 1:] ^ entries[:, :-1]) <= 1
-        shared = np.flatnonzero(repeats[:, 1:] | repeats[:, :-1])
-        row, place = np.divmod(shared, entries.shape[1])
-        first, entries = np.flatnonzero(~repeats[row, place]), entries[row, place]
-        sums = np.add.reduceat(2 * (entries & 1) - 1, first)
-        cells = row[first] * self.width + (entries[first] >> 1) % self.width
-        return np.bincount(cells, sums - np.sign(sums), self.rows * self.width).astype(np.int64)
+        return table if alone else table - excess(users, buckets, signs, of_pair, self.width)
 
     def noise(self) -> Floats | None:
         if not self.users_variance:
