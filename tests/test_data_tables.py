@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import itertools
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedfreq.data.layout import requoted, well_quoted
 from fedfreq.data.tables import Columns, read_table
 from fedfreq.errors import InputError
 
@@ -271,3 +273,9 @@ def test_imports_stay_light(tmp_path):
         "assert 'pandas' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
+
+
+def test_the_quick_check_of_quotes_agrees_with_mending_them():
+    for size in range(8):
+        for text in map(bytes, itertools.product(b'",\na', repeat=size)):
+            assert well_quoted(text, b",") == (requoted(text, b",") == text), text

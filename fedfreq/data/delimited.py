@@ -20,7 +20,7 @@ from fedfreq.data.arrow import Column, blank, like, select, to_bools
 from fedfreq.data.cells import Cells
 from fedfreq.data.columns import Columns, Locate
 from fedfreq.data.files import in_lines, is_utf8, likely_encoding, plain_text
-from fedfreq.data.layout import TextLayout, find_layout, one_byte, requoted, split
+from fedfreq.data.layout import TextLayout, find_layout, one_byte, requoted, split, well_quoted
 from fedfreq.errors import InputError
 
 _HEAD_LINES = 100  # Searched for the header, which may follow a title and notes.
@@ -53,7 +53,8 @@ def read_delimited(data: bytes, columns: Columns, locate: Locate, *, lenient: bo
     data = data[len("".join(lines[: layout.skip]).encode()) :]
     if mark != delimiter:
         data = data.replace(delimiter.encode(), mark.encode())
-    data = requoted(data, mark.encode())
+    if not well_quoted(data, mark.encode()):
+        data = requoted(data, mark.encode())
     # The usual width only says which rows take the fast path, not how any row is read.
     usual = mode(len(split(line, delimiter)) for line in lines[layout.skip :])
     rows = _Rows(layout, found, lenient)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedfreq.data.columns import SHOWN_CHARS, Columns, fold
 from fedfreq.errors import InputError
 
@@ -102,6 +104,18 @@ def split(row: str, delimiter: str) -> list[str]:
     except csv.Error:  # A cell past the csv module's size limit.
         cells = row.split(mark)
     return [cell.replace(mark, delimiter).strip() for cell in cells]
+
+
+def well_quoted(text: bytes, mark: bytes) -> bool:
+    """Whether `requoted` would change nothing. This takes a fraction of its time."""
+    if b'"' not in text:
+        return True
+    raw = np.frombuffer(text, np.uint8)
+    quotes, border = np.flatnonzero(raw == ord('"')), np.zeros(256, bool)
+    border[list(b'"\n' + mark)] = True
+    # At either end of the text, a quote is its own neighbour.
+    before, after = raw.take(quotes[::2] - 1, mode="clip"), raw.take(quotes[1::2] + 1, mode="clip")
+    return len(before) == len(after) and bool(border[before].all() and border[after].all())
 
 
 def requoted(text: bytes, mark: bytes) -> bytes:

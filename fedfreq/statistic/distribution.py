@@ -88,7 +88,8 @@ class Distribution(Statistic):
         assert rows.value is not None
         repeats = pairs_in(rows)[1]
         weight = (1 if rows.count is None else rows.count[rows.owner]) / repeats.repeat(repeats)
-        order = np.lexsort((rows.value, rows.item))
+        order = rows.value.argsort()  # and then by item, in a third of the time of `lexsort`
+        order = order[np.sort(rows.item[order] << 32 | np.arange(len(order))) & 0xFFFFFFFF]
         item, weight = rows.item[order], weight[order]
         value = domain.unscale(rows.value[order], item % len(domain))
         holders = np.bincount(item, weight, size)
