@@ -1,5 +1,6 @@
 """Runs a ClientApp for many simulated nodes, and keeps each node's state."""
 
+import gc
 import pickle
 import pkgutil
 from contextlib import suppress
@@ -77,4 +78,7 @@ class NodeHost:
         return reply
 
     def answer_all(self, batch: bytes) -> bytes:
+        """On an actor. Its collector would scan every imported object again and again."""
+        if not gc.get_freeze_count():
+            gc.freeze()
         return pack([self.answer(message) for message in pickle.loads(batch)])
