@@ -94,6 +94,30 @@ def test_a_local_protocol_keeps_no_more_than_the_sketch():
         first_round(10**6, rounds=500, protocol="privkv", noise=None)
 
 
+def test_privkvm_counts_its_dummy_means_toward_the_limit():
+    domain, nodes = Domain(("",) * 10**6, np.zeros((1, 2))), dict.fromkeys(range(3), -1)
+
+    def plan(**more):
+        given = Options.of({"protocol": "privkvm", "aggregation": "plain"} | more)
+        return Query.plan("0" * 32, given, domain, nodes, {}).next_round()
+
+    assert plan(passes=18)
+    assert plan(passes=19, variant="virtual")
+    with pytest.raises(InputError, match="keys x passes"):
+        plan(passes=19)
+
+
+def test_one_round_of_a_huge_dense_table_is_read_without_the_others(monkeypatch):
+    sketch, rng = Sketch(len(DOMAIN), 1, len(DOMAIN), dense=True), np.random.default_rng(0)
+    held = [rng.zipf(1.3, 2000) % len(DOMAIN) for _ in range(3)]
+    vectors = (sketch.encode(Users.one_item_each(items), DOMAIN, rng) for items in held)
+    sums = [RoundSum(sketch, cohort, vector) for cohort, vector in enumerate(vectors)]
+    monkeypatch.setattr("fedfreq.protocols.sketch.decoding.MOST_HELPED", len(DOMAIN) - 1)
+    monkeypatch.setattr("fedfreq.protocols.sketch.propagation._Beliefs", None)
+    counts = 2000 * bayes(sums, DOMAIN, only=1).frequency
+    assert counts == pytest.approx(np.bincount(held[1], minlength=len(DOMAIN)))
+
+
 def test_saved_rounds_that_cannot_fit_are_not_decoded(monkeypatch):
     monkeypatch.setattr(memory, "MAX_EDGES", 5 * len(DOMAIN))
     with pytest.raises(InputError, match="--estimator median"):

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedfreq.arrays import Floats
 from fedfreq.domain import Domain
+from fedfreq.errors import InputError
 from fedfreq.option import Option
 from fedfreq.protocols.base import Ask, Estimate, Estimator, Proposal, Protocol, RoundSum, Setting
 from fedfreq.protocols.local.counts import pooled, ratio
@@ -19,6 +20,7 @@ from fedfreq.protocols.workload import Workload
 
 # What a pass costs the adaptive form, as the average change in the means that would repay it.
 PASS_PRICE = 0.05
+_MOST_KEPT, _DUMMY_ROUNDS = 150_000_000, 7  # a pass's dummy means take the memory of so many sums
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class PrivKVM(PrivKV):
             return None
         epsilon = options.epsilon * (ROUND_DOWN if len(shares) > 1 else 1)
         if index == 0:
+            _check_fits(len(domain), len(shares), setting.cohorts)
             epsilons = split(epsilon, options.budget, domain.has_values, shares[0])
             first = cls(len(domain), *epsilons, options.budget, variant, passes)
             return Ask(replace(first, side_share=side_share(epsilon, domain.has_values)), 0)
@@ -102,6 +105,14 @@ class PrivKVM(PrivKV):
     def facts(self) -> Mapping[str, Any]:
         passes = self.passes if self.variant == "virtual" else self.index + 1
         return {**super().facts(), "variant": self.variant, "passes": passes}
+
+
+def _check_fits(keys: int, passes: int, rounds: int) -> None:
+    if passes > 1 and keys * passes * (rounds + _DUMMY_ROUNDS) > _MOST_KEPT:
+        raise InputError(
+            f"keys x passes x (rounds + {_DUMMY_ROUNDS}) is at most {_MOST_KEPT:,} for PrivKVM: "
+            "lower --passes or --rounds, or give --variant virtual"
+        )
 
 
 def _value_shares(variant: str, passes: int) -> list[float]:

@@ -15,7 +15,7 @@ from fedfreq.protocols.sketch.clipping import clip_gain
 from fedfreq.protocols.sketch.counters import Counters, Sums
 from fedfreq.protocols.sketch.graph import SummedTable, ports_of
 from fedfreq.protocols.sketch.mechanism import CountSketch
-from fedfreq.protocols.sketch.memory import blocks, check_decodable
+from fedfreq.protocols.sketch.memory import MOST_HELPED, blocks, check_decodable
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
 from fedfreq.protocols.sketch.propagation import propagate
 from fedfreq.protocols.tails import Tails
@@ -35,7 +35,8 @@ def decode(sums: Sums, domain: Domain, only: int | None = None) -> Observations:
     rounds with its bound then help to decode.
     """
     asked = of_cohort(sums, only)
-    counters = Counters(sums := alike(sums, asked[-1].protocol))
+    alone = (last := asked[-1].protocol).dense and last.slots > MOST_HELPED
+    counters = Counters(sums := alike(asked if alone else sums, last))
     # Rounds with the same hashes are one table. The cohort that was asked for comes first.
     groups: dict[object, list[RoundSum[CountSketch]]] = defaultdict(list)
     for s in sorted(sums, key=lambda s: s.cohort != only):

@@ -7,6 +7,7 @@ from fedfreq.protocols.sketch.mechanism import CountSketch
 
 MAX_BYTES = 8e9
 MAX_EDGES = 1_000_000_000  # an edge is one slot's place in one row of one table
+MOST_HELPED = 5_000_000  # cells of a dense round that the others help to read, at 400 bytes each
 _BLOCK_EDGES = 1 << 22  # handled at once, which keeps the temporary arrays small
 # The slots that keep a message on every edge are limited, and so is the cost of a pass.
 _STRONG_PER_CELL, _STRONG_EXTRA, _STRONG_EDGES = 4, 500, 20_000_000
