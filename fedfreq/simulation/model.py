@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -25,6 +25,8 @@ from fedfreq.simulation.population import Part, Population
 from fedfreq.summation import AGGREGATORS, Signer
 from fedfreq.summation.cohort import MAX_ROSTER
 from fedfreq.users import Users
+
+_PIECE = 1 << 23  # users and pairs that are counted at once, so that no copy holds them all
 
 
 @dataclass(frozen=True)
@@ -190,14 +192,21 @@ class Simulation:
         known = self.dataset.domain, self.dropouts, honest.round_of
         return Shard(part(honest), *known, self.poisoning, fakes and part(fakes))
 
-    def asked(self, part: str, nodes: Ints, *, fake: bool = False) -> list[Users]:
-        """The honest users that a round asks at the given nodes, or else the fake ones."""
+    def asked(self, part: str, nodes: Ints, *, fake: bool = False) -> Iterator[Users]:
+        """The honest users that a round asks at the given nodes, or else the fake ones.
+
+        They come in pieces, since gathering them may copy them.
+        """
         if (side := self._sides[fake]) is None:
-            return []
+            return
         if part == "all":
-            return [side.users_of(np.sort(nodes))]
-        held = nodes[side.node_sizes[nodes] > 0]
-        return [self.dropouts.users_in(part, n, side.users_at(n)) for n in held.tolist()]
+            pieces = 1 + (len(side.users) + len(side.users.item)) * len(nodes) // (
+                side.nodes * _PIECE
+            )
+            yield from map(side.users_of, np.array_split(np.sort(nodes), pieces))
+        else:
+            held = nodes[side.node_sizes[nodes] > 0].tolist()
+            yield from (self.dropouts.users_in(part, n, side.users_at(n)) for n in held)
 
     def vector(self, config: RoundConfig, nodes: Ints, rng: np.random.Generator) -> Ints:
         """The (length,) sum of what the sites of these nodes would send, drawn at once."""

@@ -21,6 +21,7 @@ from fedfreq_strategies import account, simulated
 from fedfreq_strategies.collection import Progress
 
 _RAY_REPAYS = 2000  # masked nodes; fewer are done in-process before Ray has started
+_MOST_COPIED = 60_000_000  # users and their pairs; handing more to the actors could pass 8 GB
 
 
 def run(
@@ -61,7 +62,9 @@ def _engine(simulation: Simulation) -> str:
     if options.engine != "auto":
         return options.engine
     masked = simulation.population.nodes if options.aggregator.hides_vectors else 0
-    repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1
+    users = simulation.population.users
+    fits = len(users) + len(users.item) <= _MOST_COPIED
+    repays = masked >= _RAY_REPAYS and (os.cpu_count() or 1) > 1 and fits
     wanted = (repays or options.workers) and ray_installed()
     return "ray" if wanted or options.ray_address else "local"
 

@@ -26,8 +26,6 @@ from .repeating import sized
 from .saved import check_same_options, load_query
 from .strategy import FedFreq
 
-_PIECE = 1 << 23  # users and pairs that are counted at once, so that no copy holds them all
-
 
 def options_for(data: Any, settings: Mapping[str, Any], out: Any) -> Options:
     """A user's own data gets discovery if it has no list, unless it resumes a run that had none."""
@@ -114,10 +112,7 @@ def counted_users(
 ) -> Iterator[Users]:
     """The honest users in the sums of ``rounds``, or else the fake ones, each once."""
     part = "rest" if {past.config.part for past in rounds} == {"rest"} else "all"
-    nodes, users = nodes_in(rounds), simulation.population.users
-    pieces = 1 + (len(users) + len(users.item)) // _PIECE
-    for some in np.array_split(nodes, min(pieces, len(nodes))):
-        yield from simulation.asked(part, some, fake=fake)
+    return simulation.asked(part, nodes_in(rounds), fake=fake)
 
 
 def add_truth(result: Result, simulation: Simulation, query: Query) -> None:
