@@ -18,7 +18,7 @@ from fedfreq.flower_internals import ErrorCode, config_values, record_dict
 
 QUERY = "fedfreq"
 VECTOR_SUM = "fedfreq_sum"
-WIRE_VERSION = 2  # raise it when any message, or the meaning of any vector, changes
+WIRE_VERSION = 3  # raise it when any message, or the meaning of any vector, changes
 NO_QUERY = "no query is open, as after a restart"
 _REFUSAL = 999  # Flower's own error codes are small numbers
 

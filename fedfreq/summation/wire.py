@@ -69,7 +69,7 @@ def digests(
     Keys depend on the session alone, shares on the cohort too, and masks on everything. So a sum
     can be set up before its vectors are described.
     """
-    keys = hashlib.sha256(b"fedfreq secure sum 2\n" + session).digest()
+    keys = hashlib.sha256(b"fedfreq secure sum 3\n" + session).digest()
     shares = hashlib.sha256(keys + _numbers(cohort)).digest()
     masks = hashlib.sha256(shares + _numbers(layout) + config).digest()
     return keys, shares, masks, masks, masks
