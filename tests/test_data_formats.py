@@ -25,6 +25,7 @@ from fedfreq.data.matching import Matcher
 from fedfreq.data.tables import Columns, read_table
 from fedfreq.domain import Domain
 from fedfreq.errors import InputError
+from fedfreq.spelling import fingerprints
 from fedfreq_simulations import run
 from fedfreq_strategies import FedFreq
 
@@ -234,6 +235,21 @@ def test_an_item_matches_by_its_folded_form_only_where_that_names_one():
     found, loosely = Matcher(listed).match(cells)
     assert found.tolist() == [0, 1, 2, 3, -1, 5, 6, -1, -1, -1]
     assert loosely.sum() == 5
+
+
+TWINS = ["customer-1109", "&/(Q4~R)"]  # they have the same 64-bit hash
+
+
+def test_an_id_chosen_for_its_hash_does_not_join_another_user():
+    assert len(set(fingerprints(TWINS))) == 1
+    rows = {"user": [*TWINS, TWINS[0], "third"], "item": ["x", "y", "z", "x"]}
+    users, _ = to_users(read_table(rows, lenient=True), Domain.of("xyz"))
+    held = [users.item[users.owner == user].tolist() for user in range(len(users))]
+    assert sorted(held) == [[0], [0, 2], [1]]
+
+
+def test_listed_items_with_the_same_hash_stay_apart():
+    assert Matcher(["a", *TWINS]).match([*TWINS, "a"])[0].tolist() == [1, 2, 0]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

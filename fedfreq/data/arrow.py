@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedfreq.arrays import Bools, Floats
+from fedfreq.arrays import Bools, Floats, Ints
 
 Column = Any  # A pyarrow array, whole or in chunks.
 
@@ -58,6 +58,10 @@ def _bits(flags: NDArray[Any]) -> Any:
 
 def select(cells: Column, keep: Bools) -> Column:
     return cells if keep.all() else cells.filter(from_numpy(keep))
+
+
+def taken(cells: Column, at: Ints) -> Column:
+    return cells.take(pa.Array.from_buffers(pa.int64(), len(at), [None, pa.py_buffer(at)]))
 
 
 def encoded(text: Column) -> tuple[NDArray[np.int32], Column]:

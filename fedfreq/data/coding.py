@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedfreq.arrays import Bools, Floats, Ints, Words
 from fedfreq.breakdown import Breakdown
-from fedfreq.data.arrow import Column, blank, encoded, select
+from fedfreq.data.arrow import Column, blank, encoded, select, taken
 from fedfreq.data.cells import Cells, guarded_text
 from fedfreq.data.grouping import groups_of_rows, groups_of_users
 from fedfreq.data.rows import Groups, Table
@@ -66,7 +66,7 @@ def to_table(cells: Cells, lenient: bool, by: Breakdown | None, ordered: bool) -
         key = _kept(keys, present)
         user = np.arange(len(key))
     else:
-        key, user = np.unique(_hashes(select(ids["user"], present)), return_inverse=True)
+        key, user = _numbered(select(ids["user"], present))
     group = None if row_group is None else groups_of_users(row_group[present], user, len(key))
     user = _kept(user, _kept(keep, present))
 
@@ -104,8 +104,29 @@ def _kept(column: NDArray[Any], keep: Bools) -> NDArray[Any]:
     return column if keep.all() else column[keep]
 
 
+def _numbered(ids: Column) -> tuple[Words, Ints]:
+    """The (users,) keys in order, and the (rows,) users.
+
+    Hashes are the leanest way to number users, but someone can choose an id with another's hash.
+    Adding that person would change more than their own contribution, so the text has the last word.
+    """
+    keys, user = np.unique(_hashes(ids), return_inverse=True)
+    last_row = np.empty(len(keys), np.int64)
+    last_row[user] = np.arange(len(user))
+    if len(keys) == len(user) or ids.equals(taken(ids, last_row[user])):
+        return keys, user
+    codes, distinct = encoded(ids)
+    order = (keys := _hashes(distinct)).argsort()
+    return keys[order], _ranks(order).take(codes)
+
+
+def _ranks(order: Ints) -> Ints:
+    rank = np.empty(len(order), np.int64)
+    rank[order] = np.arange(len(order))
+    return rank
+
+
 def _hashes(text: Column) -> Words:
-    """Users are told apart by these. Two of ten million collide with probability 3e-6."""
     raw = text.cast("large_binary")
     batches = (raw[at : at + BATCH].to_pylist() for at in range(0, len(raw), BATCH))
     hashes = map(xxhash.xxh3_64_intdigest, chain.from_iterable(batches))
@@ -138,8 +159,7 @@ def _ranked(
     codes, distinct = encoded(text)
     keys = pa.array(list(map(sort_key, distinct.to_pylist())), text.type) if sort_key else distinct
     order = pc.sort_indices(keys)
-    rank = np.empty(len(order), np.int64)
-    rank[np.from_dlpack(order).astype(np.int64)] = np.arange(len(order))
+    rank = _ranks(np.from_dlpack(order).astype(np.int64))
     return rank.take(codes), tuple(distinct.take(order).to_pylist())
 
 

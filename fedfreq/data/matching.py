@@ -19,6 +19,8 @@ class Matcher:
         self._items, order = items, prints.argsort()
         # One entry more, for a name that sorts after them all.
         self._order, self._prints = np.append(order, -1), np.append(prints[order], np.uint64(0))
+        # A search finds the first of equal fingerprints, so such items are left to their text.
+        self._order[np.flatnonzero(np.diff(self._prints[:-1]) == 0)] = -1
 
     def prepared(self) -> "Matcher":
         """After this, no work is in proportion to the list, whatever the names are."""
