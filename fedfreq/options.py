@@ -185,7 +185,9 @@ class Options:
         if self.quantiles and statistic != DISTRIBUTION:
             raise InputError("--quantiles is for --statistic distribution")
         if len(self.levels) > _MOST_QUANTILES or not all(0 < q < 1 for q in self.levels):
-            raise InputError(f"--quantiles takes up to {_MOST_QUANTILES} numbers between 0 and 1")
+            raise InputError(
+                f"--quantiles takes up to {_MOST_QUANTILES} numbers above 0 and below 1"
+            )
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:

@@ -159,6 +159,13 @@ def test_noise_at_a_high_level_is_not_taken_for_rows():
         assert (rows["value"] - rows["true"]).abs().max() < 0.25 * rows["true"].max()
 
 
+def test_the_rare_items_of_a_long_list_are_not_inflated():
+    rng = np.random.default_rng(0)
+    frame = population(rng, rng.geometric(0.3, 10_000), 3000)
+    totals = [result.answer.columns["total"].sum() for result in runs_of(frame, TOTAL, 4)]
+    assert np.mean(totals) == pytest.approx(len(frame), rel=0.35)
+
+
 def test_a_few_heavy_users_do_not_put_a_rare_item_at_the_top():
     """They bring in high levels, whose cells are nearly all noise."""
     rng, heavy = np.random.default_rng(0), np.arange(15_000) < 150
@@ -292,7 +299,7 @@ def test_intervals_hold_with_heavy_users_and_tiny_groups(name, question):
         ("--statistic total --protocol pckv", "cannot serve --statistic total"),
         ("--statistic total --estimator median", "its own estimator"),
         ("--statistic distribution --value none", "needs values"),
-        ("--statistic distribution --quantiles 50", "between 0 and 1"),
+        ("--statistic distribution --quantiles 50", "above 0 and below 1"),
         ("--statistic total --target-error 0.1", "for plain frequencies"),
         ("--quantiles 0.5", "is for --statistic distribution"),
         ("--item none", "leave --domain unset"),

@@ -21,6 +21,9 @@ _UNRELATED = 0.4  # the scatter of the further parts, which are a factor of 2 ap
 # keeps a little, so that a cell which plainly needs it still finds it.
 _BELIEF, _LITTLE = 0.5, 1e-3
 _FITS, _STEPS = 3, 40  # passes of weighted least squares, and of EM
+# Under noise the multiples look alike, and EM leaves their weights near where they began. So a
+# multiple above 1 begins with this power of it as its weight, lest it inflate every rare item.
+_DOUBT = -4
 _SAMPLE = 1000  # the weights are learned from so many of the highest cells, and as many others
 
 
@@ -53,7 +56,8 @@ class _Level:
             expected = base * max(weight @ self.measured / max(weight @ base, TINY), 0)
         sample, copies = _sample(self.measured)
         chances = np.stack([chance for chance, _ in self._parts(expected, sample)])
-        weights = np.full(len(chances), 1 / len(chances))
+        first = [max(multiple, 1) ** _DOUBT for multiple, _ in _CENTRED + _OFF_CENTRE]
+        weights = np.pad(first, (0, len(chances) - len(first)), constant_values=1)
         centred = np.arange(len(chances)) < len(_CENTRED)
         for _ in range(_STEPS):
             items = weights * (chances @ (copies / (weights @ chances)))
