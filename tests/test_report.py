@@ -4,15 +4,19 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
+from itertools import pairwise
 
 import matplotlib
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from fedfreq.errors import InputError
 from fedfreq_simulations import run, sweep, write_report
 from fedfreq_simulations.cli import main
 from fedfreq_simulations.report.drawing import drawable
 from fedfreq_simulations.report.lines import panels
+from fedfreq_simulations.report.panels import _histogram
 from fedfreq_simulations.studies.study import Plot
 
 AWKWARD = [
@@ -221,3 +225,17 @@ def test_a_browser_shows_the_pages_and_runs_nothing_in_them(awkward_run, small_s
         assert "script" not in page.tags
         assert page.tags.count("img") == images
         assert b"Content Security Policy" not in shown.stderr  # nothing was blocked
+
+
+@pytest.mark.parametrize("edges", [[0, 10, 20, 30, 50, 70, 90], [0, 1, 2, 5, 10, 50, 100]])
+def test_a_histograms_areas_are_its_shares_however_wide_its_bars(edges):
+    shares = [0.05, 0.1, 0.2, 0.3, 0.25, 0.1]
+    bars = [
+        {"from": start, "to": stop, "share": share, "low": share, "high": share}
+        for (start, stop), share in zip(pairwise(edges), shares, strict=True)
+    ]
+    _histogram(axes := Figure().add_subplot(), bars, [])
+    heights, places, _ = axes.patches[0].get_data()
+    areas = heights * np.diff(axes.xaxis.get_transform().transform(places))
+    assert areas / areas.sum() == pytest.approx(shares)
+    assert places[1:-1] == pytest.approx(edges[1:-1])

@@ -17,6 +17,7 @@ View = tuple[str, list[list[str]]]
 
 UNDETECTED = "Not detected, so these may be noise:"
 _STYLES = {"frequency": ".5f", "count": ",.0f", "total": ",.0f", "sum": ",.6g"}
+_WHOLE = 10  # with an error of so much, decimals say nothing
 _BESIDE = 6  # groups in one table
 
 
@@ -100,6 +101,10 @@ def number(value: float | None, name: str) -> str:
     return format(value, _STYLES.get(name, ",.0f" if 1e3 <= abs(value) < 1e12 else ".4g"))
 
 
+def percent(level: float) -> str:
+    return f"{100 * level:g}%"
+
+
 def between(row: Row, name: str, style: str = "") -> str:
     low, high = (number(row.get(end), style or name) for end in ends(name))
     return low and f"{low} to {high}"
@@ -120,7 +125,8 @@ def _side_by_side(rows: Sequence[Row], items: Sequence[str], longest: int) -> li
     users = {row["group"]: row["group_users"] for row in rows}
     groups, views = list(users), []
     for name in sides(rows[0]):
-        title = f"{name.capitalize()} by group, give or take at most (95%); - is not detected:"
+        notes = ", give or take at most (95%); - is not detected" * (rows[0]["low"] is not None)
+        title = f"{name.capitalize()} by group{notes}:"
         for first in range(0, len(groups), _BESIDE):
             some = groups[first : first + _BESIDE]
             table = [["item", *(printable(group, longest) for group in some)]]
@@ -143,9 +149,10 @@ def _within(row: Row, name: str) -> str:
     if low is None:
         return shown
     reach = max(value - low, high - value)
-    return (
-        f"{shown} ±{reach:.4f}" if name == "frequency" else f"{shown} ±{float(f'{reach:.2g}'):,g}"
-    )
+    if name == "frequency":
+        return f"{shown} ±{reach:.4f}"
+    shown = f"{value:,.0f}" if reach >= _WHOLE else shown
+    return f"{shown} ±{float(f'{reach:.2g}'):,.12g}"
 
 
 def _quantiles(rows: Sequence[Row], items: Sequence[str], longest: int) -> list[list[str]]:
@@ -155,7 +162,7 @@ def _quantiles(rows: Sequence[Row], items: Sequence[str], longest: int) -> list[
     if not rows:
         return []
     keys = ["item", "group"][: 1 + ("group" in rows[0])]
-    header = [*keys, *(f"{100 * level:g}%" for level in next(iter(lines.values())))]
+    header = [*keys, *(map(percent, next(iter(lines.values()))))]
     return [header] + [
         [*(printable(part, longest) for part in key[::-1][: len(keys)]), *values.values()]
         for key, values in lines.items()

@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from fedfreq.results.views import Row, ends
+from fedfreq.arrays import Floats
+from fedfreq.results.views import Row, ends, percent
 from fedfreq_simulations.report.drawing import COLOURS, drawable, number, save, styled
 
 _ACROSS, _WIDTH = 4, 2.5  # panels, and the inches of each
 _STAGGER = 0.08  # of a panel's height, between the labels of neighbouring quantiles
 _GREY = "#999999"
+_SKEWED = 10  # bars that grow so many times wider get a logarithmic axis
+_FEW_DECADES = 200  # the widest ratio that has room for three ticks a decade
 _MOST_GROUPS, _MOST_HISTOGRAMS, _TICKS = 24, 16, 5
 
 
@@ -42,6 +45,8 @@ def intervals(axes: Axes, rows: Sequence[Row], side: str) -> bool:
         axes.plot(
             true, place, "|", color=COLOURS[1], markersize=9, markeredgewidth=1.5, label="truth"
         )
+    if side == "change":
+        axes.axvline(0, color="black", linewidth=0.8)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     return bool(np.isfinite(low).any())
 
@@ -66,7 +71,7 @@ def by_item(rows: Sequence[Row], items: Sequence[str], side: str, folder: Path) 
 def histograms(
     bars: Sequence[Row], quantiles: Sequence[Row], items: Sequence[str], folder: Path
 ) -> bytes:
-    """Bars are drawn equally wide, so that a skewed distribution fills its panel too."""
+    """A bar's area is its share, so a wider bar is no higher for that."""
     each: dict[tuple[str, str], list[Row]] = {}
     for bar in sorted(bars, key=lambda bar: items.index(bar["item"])):
         each.setdefault((bar["item"], bar.get("group", "")), []).append(bar)
@@ -78,37 +83,56 @@ def histograms(
             marks = [row for row in quantiles if (row["item"], row.get("group", "")) == key]
             _histogram(axes, each[key], marks)
             axes.set_title(title, y=1.16)
-        figure.supylabel("share of the holders", fontsize=9)
+        figure.supylabel("share of the holders, for a bar of the usual width", fontsize=9)
         return save(figure, folder, "histograms")
 
 
+def _places(edges: Floats) -> tuple[Floats, bool]:
+    """(bars + 1,) where the edges are drawn, and whether that is by their logarithms.
+
+    The outer bars reach to the ends of the range, so they are drawn as wide as their neighbours.
+    """
+    inner = edges[1:-1]
+    if len(inner) < 2:
+        return np.append(edges[:-1], edges[-2] + (edges[-2] - edges[0] or 1)), False
+    widths = np.diff(inner)
+    skewed = bool(inner[0] > 0 and widths[-1] >= _SKEWED * widths[0])
+    inner = np.log(inner) if skewed else inner
+    first = max(2 * inner[0] - inner[1], -np.inf if skewed else edges[0])
+    return np.array([first, *inner, 2 * inner[-1] - inner[-2]]), skewed
+
+
 def _histogram(axes: Axes, bars: Sequence[Row], quantiles: Sequence[Row]) -> None:
-    edges = [*(bar["from"] for bar in bars), bars[-1]["to"]]
-    place = np.arange(len(bars) + 1)
-    share, low, high = ([bar[name] for bar in bars] for name in ("share", "low", "high"))
+    place, skewed = _places(np.array([*(bar["from"] for bar in bars), bars[-1]["to"]]))
+    widths, middles = np.diff(place), (place[1:] + place[:-1]) / 2
+    share, low, high = (
+        np.array([bar[name] for bar in bars]) * np.median(widths) / widths
+        for name in ("share", "low", "high")
+    )
+    if skewed:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        narrow = place[-1] - place[0] < math.log(_FEW_DECADES)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+        place, middles = np.exp(place), np.exp(middles)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(_TICKS))
     axes.stairs(share, place, fill=True, color=COLOURS[0], alpha=0.45)
-    axes.vlines(place[:-1] + 0.5, low, high, color=COLOURS[0], linewidth=1)
+    axes.vlines(middles, low, high, color=COLOURS[0], linewidth=1)
     for step, row in enumerate(row for row in quantiles if row["value"] is not None):
-        at = float(
-            np.interp(
-                row["value"],
-                edges[:-1] if edges[-1] == edges[-2] else edges,
-                place[: len(set(edges))],
-            )
-        )
+        at = float(np.clip(row["value"], place[0], place[-1]))
         axes.axvline(at, color=COLOURS[1], linewidth=0.9)
         axes.text(
             at,
             1 + _STAGGER * (step % 2),
-            f"{100 * row['quantile']:g}%",
+            percent(row["quantile"]),
             color=COLOURS[1],
             size=7,
             ha="center",
             va="bottom",
             transform=axes.get_xaxis_transform(),
         )
-    ticks = place[:-1][:: math.ceil(len(bars) / _TICKS)]
-    axes.set_xticks(ticks, [number(edges[at]) for at in ticks])
+    axes.xaxis.set_major_formatter(FuncFormatter(number))
     axes.set_ylim(0, min(max(high), 2 * max(share)) * 1.05)
     axes.grid(visible=False)
 
