@@ -63,6 +63,10 @@ def test_the_command_writes_changes_and_a_report(fedfreq, tmp_path):
     assert columns[:4] == ["item", "change", "low", "high"]
     median = parquet.read_table(tmp_path / "c/quantile_changes.parquet").to_pylist()[0]
     assert 0 < median["low"] < median["change"] == pytest.approx(median["old"], rel=0.1)
+    assert median["changed"]
+    for shown in (out, (tmp_path / "c/report.html").read_text()):
+        assert "Changed quantiles" in shown
+        assert "in frequency" not in shown
     assert "<img" in (tmp_path / "c/report.html").read_text()
     for taken in ("a", "c"):
         assert fedfreq(f"compare a b --out {taken}")[0] == 2
@@ -88,6 +92,41 @@ def test_a_run_is_not_compared_with_itself_but_its_rounds_can_be(tmp_path):
     with pytest.raises(InputError, match="same sums"):
         compare(tmp_path, decode(tmp_path))
     assert len(compare(decode(tmp_path, round=1), decode(tmp_path, round=2)).table) == 60
+
+
+def test_a_changed_mean_is_shown_as_changed_though_the_frequency_is_not():
+    frame = week(0).assign(item=0, value=2)
+    options = {"nodes": 4, "domain": [0], "value_range": (0, 10), "seed": 1}
+    shown = repr(
+        compare(run(frame, **options), run(frame.assign(value=8), **options | {"seed": 2}))
+    )
+    assert "Changed mean:" in shown
+    assert "0 of 1 in frequency, 1 of 1 in mean" in shown
+
+
+def test_values_that_were_clipped_to_other_ranges_are_not_compared():
+    frame, narrow = week(0, 500), {"value_range": (0, 100)}
+    comparison = compare(run(frame, **QUICK), run(frame, **QUICK | narrow))
+    assert "mean_change" not in comparison.table.column_names
+    assert "value ranges differ" in repr(comparison)
+    with pytest.raises(InputError, match="value ranges"):
+        compare(run(frame, **QUICK | LATENCY), run(frame, **QUICK | LATENCY | narrow))
+
+
+def test_a_string_that_one_run_could_not_find_has_not_changed():
+    rows = {"item": ["short", "a rather longer string"] * 2000}
+    runs = (run(rows, nodes=4, max_length=length, seed=length) for length in (32, 8))
+    comparison = compare(*runs)
+    assert comparison.table["item"].to_pylist() == ["short"]
+    assert "--max-length excludes" in repr(comparison)
+
+
+def test_a_comparison_keeps_the_mark_of_tampering():
+    frame, options = week(0), QUICK | {"value": "none", "value_range": None, "max_items": 1}
+    attack = {"attack": "maximal", "attackers": 0.2, "targets": "1,2,3,4,5,6"}
+    comparison = compare(run(frame, **options), run(frame, **options | attack))
+    assert comparison.info["tampered"]
+    assert "In the new run: These results were tampered with" in repr(comparison)
 
 
 def test_a_list_may_grow_a_little():

@@ -1,5 +1,6 @@
 """What changed between two results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 import pyarrow
 
 from fedfreq.arrays import Floats, Ints
-from fedfreq.domain import DISCOVER, FREQUENCY
+from fedfreq.domain import ALL, DISCOVER, FREQUENCY
 from fedfreq.errors import InputError
 from fedfreq.results import text, views
+from fedfreq.results.change_views import Changes
 from fedfreq.results.files import keys_of
 
 Run = tuple[Mapping[str, pyarrow.Table], Mapping[str, Any]]
@@ -41,6 +43,14 @@ class Comparison:
         main, *others = [
             name for name in views.sides(after.column_names) if name in before.column_names
         ]
+        if others and not _same_ranges(old[1], new[1]):
+            if "quantiles" in new[0]:
+                raise InputError(
+                    "the runs cannot be compared, as they differ in their value ranges"
+                )
+            warnings.append(f"The {others.pop()} is left out, as the runs' value ranges differ.")
+        for age, (_, run) in ("old", old), ("new", new):
+            warnings += [f"In the {age} run: {warning}" for warning in run["warnings"]]
         table = dict(keys)
         for side in (main, *others):
             ends = [_column(run, side, at) for run, at in zip((old, new), places, strict=True)]
@@ -56,28 +66,33 @@ class Comparison:
             "queries": [old[1]["query"], new[1]["query"]],
             "users": [old[1]["users"], new[1]["users"]],
             "not_private_because": list(dict.fromkeys(private)),
+            "tampered": any(run.get("tampered") for _, run in (old, new)),
             "warnings": warnings,
         }
         return cls(_arrow(table).take(order), _quantile_changes(old[0], new[0]), info)
 
+    def parts(self) -> list[Changes]:
+        """What people look at, the main thing first. Everyone holds the one item of all rows."""
+        parts = [Changes(side, self.table, f"{side}_") for side in self.info["others"]]
+        main = [Changes(self.info["of"], self.table)]
+        if self.quantiles is None:
+            return main + parts
+        pooled = self.table["item"].unique().to_pylist() == [ALL]
+        return [Changes("quantiles", self.quantiles), *parts, *main * (not pooled)]
+
     def shown(self, rows: int, longest: int = 40) -> list[views.View]:
-        top, keys = self.table.slice(0, rows).to_pylist(), keys_of(self.table)
-        found = []
-        for changed, title in ((True, "Changed:"), (False, "Within the noise:")):
-            if some := [row for row in top if row["changed"] == changed]:
-                columns = [
-                    [key, *(text.printable(row[key], longest) for row in some)] for key in keys
-                ]
-                for side in (self.info["of"], *self.info["others"]):
-                    columns += _cells(some, side, "" if side == self.info["of"] else f"{side}_")
-                found.append((title, [list(row) for row in zip(*columns, strict=True)]))
-        return found
+        return [
+            view
+            for at, part in enumerate(self.parts())
+            for view in part.shown(rows // 2 if at else rows, longest)
+        ]
 
     def summary(self) -> str:
-        changed = sum(self.table["changed"].to_pylist())
+        old, new = self.info["users"]
         return (
-            f"For {changed:,} of {len(self.table):,} rows the 95% interval of the change in "
-            f"{self.info['of']} leaves out 0. Noise alone does that to up to 1 row in 20."
+            f"About {old:,} users were counted in the old run, and {new:,} in the new. Changes "
+            f"whose 95% interval leaves out 0: {', '.join(part.tally() for part in self.parts())}. "
+            "Noise alone does that to up to 1 in 20."
         )
 
     def __repr__(self) -> str:
@@ -111,6 +126,13 @@ def _check(old: Run, new: Run) -> None:
         raise InputError("the runs cannot be compared, as they were read from the same sums")
 
 
+def _same_ranges(*infos: Mapping[str, Any]) -> bool:
+    """Values are clipped to their range, so another range changes them. A list may gain ranges."""
+    each = (info.get("ranges") or [info["settings"].get("value_range") or ()] for info in infos)
+    old, new = ({tuple(ends) for ends in ranges if ends} for ranges in each)
+    return old <= new or new <= old
+
+
 def _matched(old: Run, new: Run) -> tuple[dict[str, Any], list[Ints], list[str]]:
     """The rows to compare, each one's place in both runs or -1, and a warning of any left out."""
     names = keys_of(new[0]["estimates"])
@@ -123,8 +145,12 @@ def _matched(old: Run, new: Run) -> tuple[dict[str, Any], list[Ints], list[str]]
     keys = [key for key in everything if all(key in index for index in closed)]
     if len(closed) == len(indexes) and len(keys) < _SHARED * max(map(len, indexes)):
         raise InputError("the runs cannot be compared, as they have different lists of items")
+    # Discovery says nothing of strings over its --max-length.
+    limit = min(info.get("max_length") or math.inf for _, info in (old, new))
+    keys = [key for key in keys if len(key[-1].encode()) <= limit]
     left = len(everything) - len(keys)
-    warnings = [f"{left:,} rows are left out, as one run's list lacks them."] * bool(left)
+    reason = "list lacks them" if limit == math.inf else "list or --max-length excludes them"
+    warnings = [f"{left:,} rows are left out, as one run's {reason}."] * bool(left)
     places = [np.array([index.get(key, -1) for key in keys], np.int64) for index in indexes]
     return {name: [key[at] for key in keys] for at, name in enumerate(names)}, places, warnings
 
@@ -175,7 +201,8 @@ def _quantile_changes(
         for tables, index in ((old, before), (new, after))
     )
     table: dict[str, Any] = {name: [key[at] for key in keys] for at, name in enumerate(names)}
-    return _arrow(table | dict(zip(_COLUMNS, _change(*ends), strict=True)))
+    table |= zip(_COLUMNS, _change(*ends), strict=True)
+    return _arrow(table | {"changed": (table["low"] > 0) | (table["high"] < 0)})
 
 
 def _arrow(columns: Mapping[str, Any]) -> pyarrow.Table:
@@ -183,19 +210,3 @@ def _arrow(columns: Mapping[str, Any]) -> pyarrow.Table:
     return pyarrow.table(
         {k: pyarrow.array(v, kinds.get(k, "float64"), from_pandas=True) for k, v in columns.items()}
     )
-
-
-def _cells(rows: Sequence[views.Row], side: str, prefix: str) -> list[list[str]]:
-    def numbers(name: str) -> list[str]:
-        return [views.number(row[prefix + name], side) for row in rows]
-
-    between = [
-        low and f"{low} to {high}"
-        for low, high in zip(numbers("low"), numbers("high"), strict=True)
-    ]
-    return [
-        [f"old {side}", *numbers("old")],
-        ["new", *numbers("new")],
-        ["change", *numbers("change")],
-        ["95% interval", *between],
-    ]

@@ -50,12 +50,16 @@ def keys_of(table: pyarrow.Table) -> list[str]:
     return [name for name in ("group", "item") if name in table.column_names]
 
 
+def read_parquet(path: Path) -> pyarrow.Table:
+    try:
+        return parquet.ParquetFile(path).read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+
+
 def read_further(folder: Path) -> dict[str, pyarrow.Table]:
     paths = {name: folder / f"{name}.parquet" for name in FURTHER}
-    try:
-        return {k: parquet.ParquetFile(path).read() for k, path in paths.items() if path.exists()}
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} holds a table that cannot be read: {error}") from error
+    return {name: read_parquet(path) for name, path in paths.items() if path.exists()}
 
 
 def read_result(folder: Path) -> tuple[pyarrow.Table, dict[str, Any]]:
@@ -66,11 +70,12 @@ def read_result(folder: Path) -> tuple[pyarrow.Table, dict[str, Any]]:
             raise ValueError(f"format {info['format']} needs a newer fedfreq")
         if not (folder / ESTIMATES).exists():
             raise ValueError(f"the run's status is {info['status']}")
-        table = parquet.ParquetFile(folder / ESTIMATES).read()
-        if (folder / TRUTH).exists():
-            truth = parquet.ParquetFile(folder / TRUTH).read()
-            for name in truth.column_names[len(keys_of(truth)) :]:
-                table = table.append_column(name, truth[name])
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder} holds no result that can be read: {error}") from error
+    table = read_parquet(folder / ESTIMATES)
+    if (folder / TRUTH).exists():
+        if len(truth := read_parquet(folder / TRUTH)) != len(table):
+            raise InputError(f"{folder / TRUTH} belongs to another run")
+        for name in truth.column_names[len(keys_of(truth)) :]:
+            table = table.append_column(name, truth[name])
     return table, info

@@ -19,6 +19,7 @@ SIMULATION = "simulation.json"
 SAVED_QUERY = "rounds/query.json"
 FURTHER = ("quantiles", "histogram")  # tables that some statistics add, as NAME.parquet
 CHANGES, COMPARISON = "changes.parquet", "comparison.json"
+QUANTILE_CHANGES = f"quantile_{CHANGES}"
 FORMAT = 2
 
 

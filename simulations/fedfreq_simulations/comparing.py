@@ -6,7 +6,7 @@ from pathlib import Path
 from fedfreq.errors import InputError
 from fedfreq.results.changes import Comparison, Run
 from fedfreq.results.files import read_further, read_result, write_table
-from fedfreq.results.folder import CHANGES, COMPARISON, FORMAT, locked, write_json
+from fedfreq.results.folder import CHANGES, COMPARISON, FORMAT, QUANTILE_CHANGES, locked, write_json
 from fedfreq.results.result import Result
 
 Folder = str | os.PathLike[str]
@@ -25,7 +25,7 @@ def compare(old: Folder | Result, new: Folder | Result, out: Folder | None = Non
             raise InputError(f"{folder} already holds {held.name}: give another --out")
         write_table(comparison.table, folder / CHANGES)
         if comparison.quantiles is not None:
-            write_table(comparison.quantiles, folder / f"quantile_{CHANGES}")
+            write_table(comparison.quantiles, folder / QUANTILE_CHANGES)
         write_json(folder / COMPARISON, {"format": FORMAT, **comparison.info})
     return comparison
 

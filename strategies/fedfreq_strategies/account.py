@@ -20,6 +20,8 @@ from fedfreq.statistic import statistic_of
 from . import tampering
 from .query import Query, Round, nodes_in
 
+_MOST_RANGES = 100
+
 
 def read(query: Query, estimator: str | None = None, cohort: int | None = None) -> Result:
     """Estimate for all the query's users, or for one cohort's. This spends nothing."""
@@ -53,6 +55,7 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
             query.options.levels,
         )
     estimate, ranges = answer.estimate, query.domain.ranges
+    distinct = np.unique([] if ranges is None else ranges @ [1, 1j])  # far faster than by rows
     missed = cohort is None and protocol.broken_promise(query.setting, estimate)
     nodes = len(nodes_in(summed))
     asked = len(np.unique(np.concatenate([query.cohorts[past.cohort] for past in rounds])))
@@ -72,7 +75,8 @@ def read(query: Query, estimator: str | None = None, cohort: int | None = None) 
         "pilot": PILOT in query.cohorts,
         "statistic": query.domain.statistic,
         "items": len(query.domain.items if estimate.items is None else estimate.items),
-        "one_range": ranges is None or bool((ranges == ranges[0]).all()),
+        "one_range": len(distinct) <= 1,
+        "ranges": [[each.real, each.imag] for each in distinct[:_MOST_RANGES].tolist()],
         "rows": None,
         "width": None,
         **summed[-1].config.protocol.facts(),
