@@ -1,6 +1,7 @@
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,20 @@ def test_a_protocol_that_does_no_randomising_is_refuted():
     assert result.refuted
     assert result.lower_bound == result.worst.ceiling > 5
     assert "could not refute" in repr(audit("leaky:Truthful", epsilon=30, **QUICK))
+
+
+def test_a_pilot_does_not_vouch_for_the_rounds_after_it():
+    result = audit("cms", **QUICK)
+    pilot = next(case for case in result.cases if case.pilot_only)
+    idle = [replace(case, lower_bound=0) for case in result.cases if not case.pilot_only]
+    assert pilot.lower_bound > 0.5
+    assert replace(result, cases=[pilot, *idle]).lower_bound == 0
+    assert replace(result, cases=[replace(pilot, lower_bound=2), *idle]).refuted
+
+
+def test_a_sum_without_masks_is_not_passed_as_private():
+    with pytest.raises(InputError, match="without masks"):
+        audit("sketch", aggregation="plain", **QUICK)
 
 
 def test_half_the_noise_is_caught():

@@ -52,6 +52,10 @@ def audit(
     checked = Options.of({"seed": secrets.randbits(32)} | given)
     if checked.epsilon == float("inf"):
         raise InputError("--epsilon inf claims no privacy, so there is nothing to audit")
+    if not (checked.local or checked.aggregator.hides_vectors or checked.aggregator.whole_noise):
+        raise InputError(
+            f"without masks {checked.protocol} claims no privacy, so there is nothing to audit"
+        )
     effort = _EFFORT.checked("effort", effort)
     domain_size = _DOMAIN_SIZE.checked("domain_size", domain_size)
     adjacencies = [checked.adjacency] if checked.local or "adjacency" in given else list(HIDDEN)

@@ -52,8 +52,14 @@ class Audit:
 
     @property
     def worst(self) -> Case:
-        """The case whose bound comes nearest to its claim, or passes it by most."""
-        return max(self.cases, key=lambda c: (c.refuted, c.lower_bound - c.claimed_epsilon))
+        """The case whose bound passes its claim by most, or else comes nearest to it.
+
+        A pilot's own users count only if they refute it: they say nothing of the other rounds.
+        """
+        return max(
+            self.cases,
+            key=lambda c: (c.refuted, not c.pilot_only, c.lower_bound - c.claimed_epsilon),
+        )
 
     @property
     def claimed_epsilon(self) -> float:
