@@ -301,6 +301,20 @@ def test_a_bad_metric_stops_the_study(metrics, said):
         Study.read({"fixed": SMALL, "metrics": metrics})
 
 
+def test_a_metric_counts_the_strings_that_discovery_missed(tmp_path):
+    (tmp_path / "words.csv").write_text(
+        "item\n" + "common\n" * 900 + "\n".join(map(str, range(100)))
+    )
+    fixed = {"data": str(tmp_path / "words.csv"), "domain": "discover", "nodes": 4}
+    result = sweep({"fixed": fixed, "metrics": {"l1": "sweep_parts:l1_error"}}, "out")
+    assert 0.1 <= result.table["l1"][0].as_py() < 0.2
+
+
+def test_a_metric_that_raises_is_named():
+    result = sweep({"fixed": SMALL, "metrics": {"mine": lambda result: 1 / 0}}, "out")
+    assert "the metric mine raised ZeroDivisionError" in result.failures[0]
+
+
 def test_a_metric_that_gives_no_number_fails_its_row():
     result = sweep({"fixed": SMALL, "metrics": {"mine": lambda result: [1, 2]}}, "out")
     assert "must return one number" in result.failures[0]

@@ -64,7 +64,7 @@ def errors(estimate: Estimate, truth: Truth) -> dict[str, float | None]:
     all those items would score, and coverage is over the COVERED items that the estimate ranks
     highest.
     """
-    listed, estimate = ranking(estimate.frequency), _padded(estimate, truth)
+    listed, estimate = ranking(estimate.frequency), padded(estimate, truth)
     top, claimed = ranking(truth.frequency)[:TOP], ranking(estimate.frequency)
     found: dict[str, float | None] = {
         "max_error": float(np.abs(_error(estimate.frequency, truth.frequency)).max()),
@@ -112,7 +112,7 @@ def _held(true: Floats, low: Floats, high: Floats) -> float | None:
     return float(np.mean((low <= true + slack) & (true <= high + slack))) if len(true) else None
 
 
-def _padded(estimate: Estimate, truth: Truth) -> Estimate:
+def padded(estimate: Estimate, truth: Truth) -> Estimate:
     """An item that was not found counts as an estimate of 0, with no mean."""
     more = 0, len(truth.frequency) - len(estimate.frequency)
     mean = None if estimate.mean is None else np.pad(estimate.mean, more, constant_values=np.nan)
@@ -124,7 +124,7 @@ def error_profile(estimate: Estimate, truth: Truth, threshold: float) -> dict[st
 
     The bands are equal thirds, by true frequency, of the items that someone holds.
     """
-    estimate = _padded(estimate, truth)
+    estimate = padded(estimate, truth)
     error = _error(estimate.frequency, truth.frequency)
     q99, q999 = np.quantile(np.abs(error), (0.99, 0.999)).tolist()
     found = {

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedfreq.errors import InputError
+from fedfreq.protocols.base import Estimate
 from fedfreq.results.result import Result
+from fedfreq.simulation.evaluation import padded
+
+
+class _Scored(Result):
+    """Its estimate lines up with its truth, which also has the strings that were not found."""
+
+    @property
+    def estimate(self) -> Estimate:
+        return padded(self.answer.estimate, self.truth) if self.truth else self.answer.estimate
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,11 @@ class Metric:
         return function
 
     def of(self, result: Result) -> float | None:
-        value = self.function()(result)
+        function = self.function()
+        try:
+            value = function(_Scored(result.domain, result.answer, result.info, result.truth))
+        except Exception as error:
+            raise InputError(f"the metric {self.column} raised {error!r}") from error
         try:
             return None if value is None else float(value)
         except (TypeError, ValueError):
