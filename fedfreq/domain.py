@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Self
 
@@ -40,9 +41,16 @@ class Domain:
     @classmethod
     def of(cls, items: Iterable[object], value_range: ArrayLike | None = None) -> Self:
         """Check and build a domain. ``value_range`` is one (low, high), or one for each item."""
+        if len(shape := getattr(items, "shape", ())) > 1:
+            if shape[1:] != (1,):
+                raise InputError("give the items as one column, or the table of them as a file")
+            items = np.asarray(items).ravel()
         # Iterating over a data frame's column would change its cells' type.
         names: tuple[Any, ...] = tuple(np.asarray(items) if hasattr(items, "__array__") else items)
-        if set(map(type, names)) != {str}:
+        kinds = set(map(type, names))
+        if kinds == {Decimal} and all(name.same_quantum(names[0]) for name in names):
+            names = tuple(f"{name:f}" if name.is_finite() else "" for name in names)  # as exported
+        elif kinds != {str}:
             names = tuple(map(item_text, names))
         if not 0 < len(names) <= MAX_ITEMS:
             raise InputError(f"a domain holds 1 to {MAX_ITEMS:,} items, not {len(names):,}")

@@ -34,7 +34,7 @@ def item_text(cell: object) -> str:
         case float() | np.floating():
             return _float_text(cell)
         case Decimal() if cell.is_finite():
-            return re.sub(r"(\.\d*?)0+$", r"\1", f"{cell:f}").removesuffix(".")
+            return _shortest(f"{cell:f}")
         case datetime() if cell.tzinfo is None and cell.time() == time():
             return str(cell.date())
         case timedelta():
@@ -54,6 +54,20 @@ def folded(text: str) -> str:
         text = _float_text(float(text))
     idle = text.endswith("0") and _IDLE.fullmatch(text)
     return (idle[1] or idle[2]) if idle else text
+
+
+def unpadded(items: Sequence[str]) -> dict[str, int]:
+    """If the fractions in a list are all equally long, as prices are: each one's shortest form.
+
+    Their last zeros are then padding, which they are not in a list of versions with 3.9 and 3.10.
+    """
+    fractions = {item: at for at, item in enumerate(items) if _FRACTION.fullmatch(item)}
+    padded = len({len(item) - item.index(".") for item in fractions}) == 1
+    return {_shortest(item): at for item, at in fractions.items() if padded and float(item) % 1}
+
+
+def _shortest(number: str) -> str:
+    return number.rstrip("0").removesuffix(".") if "." in number else number
 
 
 def _float_text(number: "float | np.floating") -> str:

@@ -237,6 +237,36 @@ def test_an_item_matches_by_its_folded_form_only_where_that_names_one():
     assert loosely.sum() == 5
 
 
+@pytest.mark.parametrize("listed", [str, Decimal])
+@pytest.mark.parametrize("held", [str, Decimal, float])
+def test_decimals_of_a_fixed_length_match_in_every_form(listed, held):
+    prices = ["2.50", "10.25", "70.00"]
+    table = read_table({"item": list(map(held, prices))})
+    assert to_users(table, Domain.of(map(listed, prices)))[0].item.tolist() == [0, 1, 2]
+
+
+def test_the_last_zero_of_a_version_is_not_padding():
+    assert Matcher(["3.9", "3.10"]).match(["3.1"])[0].tolist() == [-1]
+
+
+def test_a_table_is_not_taken_for_a_list_of_its_rows():
+    frame = pandas.DataFrame({"item": ["a", "b"], "low": 0, "high": 9})
+    assert Domain.of(frame[["item"]]).items == ("a", "b")
+    with pytest.raises(InputError, match="one column"):
+        Domain.of(frame)
+
+
+@pytest.mark.parametrize(("name", "words"), [("t.parquet", "Parquet"), ("t.json", "each line")])
+def test_a_file_that_is_not_text_is_not_blamed_on_its_encoding(tmp_path, name, words):
+    frame = pandas.DataFrame({"item": ["a", "b"]})
+    content = (
+        frame.to_json(orient="records").encode() if name == "t.json" else frame.to_parquet()[:-20]
+    )
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=words):
+        read_table(tmp_path / name)
+
+
 TWINS = ["customer-1109", "&/(Q4~R)"]  # they have the same 64-bit hash
 
 

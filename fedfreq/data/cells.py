@@ -96,7 +96,7 @@ class Cells:
             cell = guarded_text(self.columns[part][rows[0]])
             shown = cell and f" {cell[:SHOWN_CHARS]!r}"
             more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
-            name = part.removesuffix("_column")
+            name = "--by cell" if part == "by" else part.removesuffix("_column")
             self.faults.append(f"row {self.row[rows[0]]:,}{more}: the {name}{shown} {complaint}")
 
 

@@ -129,7 +129,7 @@ def _locate(header: Sequence[str]) -> dict[str, int]:
         names = ["item" if name == "key" else name for name in names]
     if names.count("item") != 1 or not names.count("low") == names.count("high") <= 1:
         raise InputError(
-            "a table of items needs a header with item, and with both low and high or neither; "
-            "a plain list of items goes in a .txt file"
+            "a table needs a header with item, and with both low and high or neither; "
+            "a plain list, with no header, goes in a .txt file"
         )
     return {part: names.index(part) for part in ("item", "low", "high") if part in names}

@@ -85,6 +85,8 @@ def read_json_lines(text: bytes, locate: Locate, names: Sequence[str]) -> Cells:
         except (AttributeError, RecursionError, ValueError):
             wrong.append(number)
     header = list(names or dict.fromkeys(chain.from_iterable(records.values())))
+    if not header:
+        raise InputError("no line is a JSON object: save the table with one object on each line")
     found = locate(header)
     chosen = {
         part: _column([row.get(header[at]) for row in records.values()])

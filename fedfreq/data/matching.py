@@ -7,7 +7,7 @@ from unicodedata import normalize
 import numpy as np
 
 from fedfreq.arrays import Bools, Ints, Words
-from fedfreq.spelling import fingerprints, folded
+from fedfreq.spelling import fingerprints, folded, unpadded
 
 
 class Matcher:
@@ -48,7 +48,8 @@ class Matcher:
         for at, item in listed:
             if forms.setdefault(form := folded(item), at) != at:
                 forms[form] = -1
-        return {normalize("NFC", item): at for at, item in listed if not item.isascii()}, forms
+        composed = {normalize("NFC", item): at for at, item in listed if not item.isascii()}
+        return composed, unpadded(self._items) | forms
 
 
 def distinct(names: tuple[str, ...]) -> tuple[Ints, tuple[str, ...]]:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Columns", "Groups", "Table", "read_cells", "read_table", "reading"]
 
+_UNREAD = (".feather", ".arrow")
+
 
 def read_table(
     source: object, columns: Columns | None = None, *, lenient: bool = False, ordered: bool = True
@@ -66,8 +68,10 @@ def read_cells(source: object, columns: Columns, locate: Locate, lenient: bool) 
     if os.path.isdir(source):  # noqa: PTH112 (Path raises for a long name)
         return read_parquet(Path(source), locate)
     data, suffix = read_file(source)
-    if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
+    if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or suffix == ".parquet"):
         return read_parquet(data, locate)
+    if suffix in _UNREAD:
+        raise InputError(f"{suffix} files are not read: save it as CSV or Parquet")
     if suffix in WORKBOOKS:
         return read_workbook(data, columns, locate, lenient=lenient)
     if suffix in JSON_LINES:
