@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from fedfreq import Domain, Option, Oracle, RoundSum, Users, check_protocol
-from fedfreq.errors import MalformedError
+from fedfreq.errors import InputError, MalformedError
 from fedfreq.protocols.base import MAX_CELLS
 from fedfreq.protocols.oracles import modular, subsets
 from fedfreq.protocols.oracles.direct import GRR, OUE, SUE, Subset
@@ -342,6 +342,25 @@ class Shifted(Oracle):
 
     def support(self, tally):
         return np.roll(tally, -self.shift).astype(float)
+
+
+class Counting(OUE):
+    tally = Oracle.tally
+    named = Oracle.named
+
+    def randomise(self, items, rng):
+        return super().randomise(items, rng).astype(int)
+
+
+class Unfinished(Oracle):
+    def chances(self):
+        return 0.7, 0.3
+
+
+@pytest.mark.parametrize(("name", "words"), [("Counting", "booleans"), ("Unfinished", "randomise")])
+def test_a_mistake_in_an_oracle_is_named(name, words):
+    with pytest.raises(InputError, match=words):
+        run({"item": list("abc") * 10}, domain=list("abc"), nodes=3, protocol=f"{__name__}:{name}")
 
 
 def test_an_oracle_from_outside_gets_all_the_rest():

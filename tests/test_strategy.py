@@ -289,6 +289,8 @@ def test_decode_reads_saved_sums_again(tmp_path):
     assert decode(tmp_path / "run", round=2).estimate.frequency == pytest.approx([0, 1])
     with pytest.raises(InputError, match="no round 3"):
         decode(tmp_path / "run", round=3)
+    with pytest.raises(InputError, match="no round 0: it has 1 to 2"):
+        decode(tmp_path / "run", round=0)
 
 
 def test_sums_of_another_run_cannot_be_mixed_in(tmp_path):

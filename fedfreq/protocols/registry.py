@@ -30,6 +30,8 @@ def protocol_named(name: str) -> type[Protocol]:
     found = load_named("protocol", BUILT_IN.get(name, name), list(BUILT_IN))
     if not (isinstance(found, type) and issubclass(found, Protocol)):
         raise InputError(f"{name} is not a subclass of fedfreq.protocols.base.Protocol")
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"{name} must define {', '.join(missing)}")
     return found
 
 

@@ -70,7 +70,11 @@ def _left_over(info: Mapping[str, Any]) -> dict[str, str]:
         )
     if "users_in_no_group" in info:
         by = printable(info["settings"]["by"])
-        entries["Groups"] = f"by {by}; about {info['users_in_no_group']:,} users are in none."
+        reach = round(2 * info.get("users_in_no_group_sd", 0))
+        unsure = f", give or take {reach:,}" * bool(reach)
+        entries["Groups"] = (
+            f"by {by}; about {info['users_in_no_group']:,} users are in none{unsure}."
+        )
     return entries
 
 

@@ -122,9 +122,9 @@ def _attack_named(name: str) -> Attack:
 
 
 def _positions(targets: str, domain: Domain) -> Ints:
-    if not (wanted := dict.fromkeys(entries(targets))):
+    if not (wanted := entries(targets)):
         raise InputError("--targets takes one or more items, with commas between them")
-    found = {item: place for place, item in enumerate(domain.items) if item in wanted}
-    for item in (item for item in wanted if item not in found):
-        raise InputError(f"the target {quoted(item)} is not in the domain")
-    return np.array(list(found.values()), np.int64)
+    places = domain.matcher.match(wanted)[0]
+    for at in np.flatnonzero(places < 0):
+        raise InputError(f"the target {quoted(wanted[at])} is not in the domain")
+    return np.unique(places)

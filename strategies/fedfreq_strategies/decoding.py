@@ -29,6 +29,8 @@ def decode(
     query = load_query(Path(folder), damaged)
     asked = {past.cohort for past in query.rounds}
     cohort = None if round is None else round - 1
+    if cohort is not None and (cohort == PILOT or cohort not in query.cohorts):
+        raise InputError(f"{folder} holds no round {round}: it has 1 to {query.setting.cohorts}")
     if damaged and (cohort is None or cohort not in asked):
         whole = len(asked - {PILOT})
         raise InputError(

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import Domain
+from fedfreq.errors import InputError
 from fedfreq.protocols.base import (
     MAX_CELLS,
     PILOT,
@@ -104,6 +105,8 @@ class Oracle(KeyValueProtocol):
     def named(self) -> int:
         """How many cells a report names; 0 if it has a bit for each."""
         report = self.randomise(np.zeros(1, np.int64), generator(0))
+        if report.dtype != bool and len(np.unique(report)) < report.size:
+            raise InputError("randomise must give distinct cells, or else an array of booleans")
         return 0 if report.dtype == bool else report.size
 
     @property

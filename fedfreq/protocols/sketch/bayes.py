@@ -20,7 +20,7 @@ from fedfreq.protocols.tails import FALSE_DISCOVERIES, Tails, detected
 _USERS_Z = 2.12  # of the noise in the number of users, which may be Laplace
 _SAYS_NOTHING = (
     "These results say almost nothing: not even the top item is pinned down. More users, a larger "
-    "--epsilon or, if you set them, a larger --width or --max-items would do better."
+    "--epsilon or, if you or --like set them, a larger table or --max-items would do better."
 )
 
 

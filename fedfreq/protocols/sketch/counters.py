@@ -123,6 +123,7 @@ class Counters:
         facts = {f"{flag}_share": self._share(flag) for flag in self._flags}
         if self.sketch.groups:
             facts["users_in_no_group"] = max(round(self.ungrouped), 0)
+            facts["users_in_no_group_sd"] = self._sd("groups_variance")
         return facts
 
     def warnings(self) -> tuple[str, ...]:

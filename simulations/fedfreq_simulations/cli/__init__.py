@@ -13,6 +13,7 @@ import typer
 from fedfreq.errors import FedfreqError, InputError
 from fedfreq_simulations.cli import audit, node, plan, query, studies, supernode
 
+_INTERRUPTED = 130  # what Typer makes of Ctrl-C
 _YOUNG_OBJECTS = 100_000  # between two passes of the garbage collector
 
 app = typer.Typer(
@@ -47,7 +48,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an item in any script, on any terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], "fedfreq", standalone_mode=False))
+        status = app(sys.argv[1:] or ["--help"], "fedfreq", standalone_mode=False)
+        if status == _INTERRUPTED:
+            _fail("interrupted. A run or a sweep that has an --out goes on with --resume", status)
+        sys.exit(status)
     except click.ClickException as error:
         _fail(error.format_message(), 2)
     except FedfreqError as error:
