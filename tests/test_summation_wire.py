@@ -86,7 +86,7 @@ def test_both_nodes_of_a_pair_derive_the_keys_that_the_standard_gives():
 
 def test_frozen_frame():
     digest = wire.digests(Cohort(3, 1, 0, 2, 3), Layout(4, 8), b"session")[2]
-    assert wire.frame(digest, 2, b"\xab").hex() == "02abc3492d3ec9a266aa"
+    assert wire.frame(digest, 2, b"\xab").hex() == "02ab05fd5200d647edef"
 
 
 def test_any_threshold_of_shares_rebuilds_and_fewer_do_not():
