@@ -97,11 +97,24 @@ def test_a_run_is_not_compared_with_itself_but_its_rounds_can_be(tmp_path):
 def test_a_changed_mean_is_shown_as_changed_though_the_frequency_is_not():
     frame = week(0).assign(item=0, value=2)
     options = {"nodes": 4, "domain": [0], "value_range": (0, 10), "seed": 1}
-    shown = repr(
-        compare(run(frame, **options), run(frame.assign(value=8), **options | {"seed": 2}))
-    )
+    changes = compare(run(frame, **options), run(frame.assign(value=8), **options | {"seed": 2}))
+    assert [changes.table[name][0].as_py() for name in ("changed", "mean_changed")] == [False, True]
+    shown = repr(changes)
     assert "Changed mean:" in shown
     assert "0 of 1 in frequency, 1 of 1 in mean" in shown
+
+
+def test_a_median_that_leaps_a_gap_is_within_its_interval():
+    users = np.arange(2000)
+    scatter = np.random.default_rng(0).normal(0, 2, len(users))
+    old, new = (np.where(users < low, 20, 800) + scatter for low in (1002, 998))
+    options = LATENCY | {"domain": [0], "value_range": (0, 1000), "quantiles": [0.5], "nodes": 3}
+
+    def asked(values, seed):
+        return run({"user": users, "item": 0 * users, "value": values}, seed=seed, **options)
+
+    rows = [compare(asked(old, s), asked(new, 99 + s)).quantiles.to_pylist()[0] for s in range(20)]
+    assert sum(row["low"] <= np.median(new) - np.median(old) <= row["high"] for row in rows) >= 18
 
 
 def test_values_that_were_clipped_to_other_ranges_are_not_compared():

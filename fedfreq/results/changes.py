@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from fedfreq.arrays import Floats, Ints
+from fedfreq.arrays import Bools, Floats, Ints
 from fedfreq.domain import ALL, DISCOVER, FREQUENCY
 from fedfreq.errors import InputError
 from fedfreq.results import text, views
@@ -21,7 +21,7 @@ Run = tuple[Mapping[str, pyarrow.Table], Mapping[str, Any]]
 _SHARED = 0.8  # of each list; the bound applies over the list, so unlike lists measure unlike
 _UNFOUND = 4.0  # times the threshold: the most users that a string which was not found may have
 _SHOWN = 10
-_COLUMNS = ("change", "low", "high", "old", "new")
+_COLUMNS = ("change", "low", "high", "old", "new", "changed")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,6 @@ class Comparison:
             names = [name if side == main else f"{side}_{name}" for name in _COLUMNS]
             table |= zip(names, _change(*ends), strict=True)
         sure = np.maximum(table["low"], -table["high"])
-        table["changed"] = sure > 0
         order = np.lexsort((-np.abs(table["change"]), -sure.clip(0)))
         private = [*old[1]["not_private_because"], *new[1]["not_private_because"]]
         info = {
@@ -181,11 +180,12 @@ def _ends(table: pyarrow.Table, side: str) -> Floats:
     return np.array([table[name].to_numpy() for name in (side, *views.ends(side))], float)
 
 
-def _change(old: Floats, new: Floats) -> tuple[Floats, ...]:
-    """The change, its ends, and both values. The runs' errors are independent."""
+def _change(old: Floats, new: Floats, *, both: np.ufunc = np.hypot) -> tuple[Floats | Bools, ...]:
+    """The change, its ends, both values and the verdict. The runs' errors are independent."""
     change = new[0] - old[0]
-    low = change - np.hypot(new[0] - new[1], old[2] - old[0])
-    return change, low, change + np.hypot(new[2] - new[0], old[0] - old[1]), old[0], new[0]
+    low = change - both(new[0] - new[1], old[2] - old[0])
+    high = change + both(new[2] - new[0], old[0] - old[1])
+    return change, low, high, old[0], new[0], (low > 0) | (high < 0)
 
 
 def _quantile_changes(
@@ -201,12 +201,12 @@ def _quantile_changes(
         for tables, index in ((old, before), (new, after))
     )
     table: dict[str, Any] = {name: [key[at] for key in keys] for at, name in enumerate(names)}
-    table |= zip(_COLUMNS, _change(*ends), strict=True)
-    return _arrow(table | {"changed": (table["low"] > 0) | (table["high"] < 0)})
+    # A quantile can leap a gap between values. Its errors are far from normal, so they add in full.
+    return _arrow(table | dict(zip(_COLUMNS, _change(*ends, both=np.add), strict=True)))
 
 
 def _arrow(columns: Mapping[str, Any]) -> pyarrow.Table:
-    kinds = {"group": "string", "item": "string", "changed": "bool"}
+    kinds = {"group": "string", "item": "string"} | {k: "bool" for k in columns if "changed" in k}
     return pyarrow.table(
         {k: pyarrow.array(v, kinds.get(k, "float64"), from_pandas=True) for k, v in columns.items()}
     )

@@ -69,9 +69,10 @@ def cells(rows: Sequence[Row], longest: int = 40) -> list[list[str]]:
     """A header, then the given rows of the estimates."""
     columns = [("item", [printable(row["item"], longest) for row in rows])]
     for name in sides(rows[0]):
+        values = [number(row[name], name) for row in rows]
         columns += [
-            (name, [number(row[name], name) for row in rows]),
-            ("95% interval", [between(row, name) for row in rows]),
+            (name, values),
+            ("95% interval", [between(row, name) for row in rows] * any(values)),
             (
                 "truth" if name == "frequency" else f"true {name}",
                 [number(row.get(f"true_{name}"), name) for row in rows],
