@@ -11,7 +11,7 @@ from fedfreq.errors import InputError, TargetMissedError
 from fedfreq.options import Options
 from fedfreq.protocols.bounding import TOPS
 from fedfreq.protocols.histogram import Histogram
-from fedfreq.protocols.tails import Tails, detected
+from fedfreq.protocols.tails import Tails, detected, ranked
 from fedfreq.results import text
 from fedfreq.simulation.model import Simulation
 from fedfreq_simulations import run, shortcut
@@ -56,6 +56,31 @@ def test_close_to_a_trusted_curator(case, target):
     runs = [shortcut.run(data, nodes=100, seed=seed, **case[1]).estimate for seed in range(40)]
     errors = [(each.frequency * each.users - truth)[top] for each in runs]
     assert curator.rms(errors) / curator.curator(data.users, top)[0] <= target
+
+
+@pytest.mark.parametrize(
+    ("options", "items", "holders"),
+    [
+        ({}, 300, 60),
+        ({"statistic": "total"}, 300, 60),
+        ({"protocol": "pgr", "epsilon": 6}, 300, 200),
+        ({"protocol": "pckv", "epsilon": 4}, 50, 1000),
+    ],
+)
+def test_the_highest_of_many_equal_items_keep_their_intervals(options, items, holders):
+    users = np.arange(items * holders)
+    rows = {"user": users, "item": users % items}
+    low, true = ("total_low", holders) if "statistic" in options else ("low", 1 / items)
+    results = (run(rows, domain=range(items), nodes=3, seed=s, **options) for s in range(20))
+    assert np.mean([result.to_pandas()[low][:5] <= true + 1e-9 for result in results]) >= 0.9
+
+
+def test_an_item_without_rivals_keeps_its_lower_end():
+    measured = np.array([100.0, 50, 20, 20, 20, 19, 19, 19, 0])
+    low = (measured - 1.96).clip(0)
+    lowered = ranked(low, measured, np.ones(9))
+    assert lowered[[0, 1, 5, 8]].tolist() == low[[0, 1, 5, 8]].tolist()
+    assert lowered[2] == pytest.approx(20 - 2.154, abs=0.01)  # a chance of 2.5% x 5/8
 
 
 def test_means_hold_for_items_that_heavy_tailed_noise_lifted():

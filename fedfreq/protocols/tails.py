@@ -12,6 +12,7 @@ FALSE_DISCOVERIES = 0.03  # 5% is promised; the rest allows for tails known only
 _NODES = 8  # of the quadrature; they follow a Laplace tail down to a chance of about 1e-7
 _NORMAL, _HEAVIEST = 0.05, 6.0  # the range of excess kurtosis that is told apart
 _SCORES = np.linspace(0, 30, 601)
+_ONE_SIDE, _PASSES = 0.025, 3
 
 
 @dataclass(frozen=True)
@@ -68,3 +69,19 @@ def detected(p_values: Floats) -> Bools:
     small = np.sort(p_values[p_values <= FALSE_DISCOVERIES])
     passed = small[small <= FALSE_DISCOVERIES * np.arange(1, len(small) + 1) / len(p_values)]
     return np.asarray(p_values <= passed.max(initial=-1))
+
+
+def ranked(low: Floats, measured: Floats, sd: Floats, tails: Tails = NORMAL) -> Floats:
+    """The intervals' ``low`` ends, lowered so that they hold for the highest of many equal items.
+
+    The r-th highest of m gets r/m of the usual chance of a miss (Benjamini and Yekutieli, 2005).
+    Only the measurements above an item's lower end are its rivals, so m starts at all and falls.
+    """
+    at, ordered = np.flatnonzero(low > 0), np.sort(measured)
+    rank, end = len(low) - ordered.searchsorted(measured[at]), np.full(len(at), -np.inf)
+    for _ in range(_PASSES):
+        rivals = len(low) - ordered.searchsorted(end)
+        end = measured[at] - sd[at] * tails.score(_ONE_SIDE * rank / rivals)
+    lowered = low.copy()
+    lowered[at] = np.where(rivals > rank, end.clip(0, low[at]), low[at])
+    return lowered

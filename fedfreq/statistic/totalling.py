@@ -15,8 +15,10 @@ from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import ONE_SIDED
 from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
 from fedfreq.protocols.sketch.prior import Z95
+from fedfreq.protocols.tails import ranked
 from fedfreq.statistic.answer import Answer
 from fedfreq.statistic.levels import likely_counts
+from fedfreq.statistic.parts import likely_part
 
 _FALSE_LEVELS = 0.001  # cells of a whole query that stand out by noise alone
 # Scores that Laplace noise passes at some level in about one run of 500.
@@ -24,7 +26,6 @@ _ALONE, _TOGETHER, _BESIDE = 6.5, 5.5, 2.2
 _LENIENT = 0.7  # of the usual threshold, for intervals: noise passes it in one run of 20
 _USUAL = 4  # the lowest levels, which show how popular an item is
 _NEXT = 1.5  # deviations that suffice for the level above one that is in use
-_UNLIKE = 0.03, 1.0  # the least and the most that items' mean values differ, in half ranges
 _DRAWS = 3.0  # the variance of a loss from the users' coins, over the loss (see losses.py)
 
 
@@ -85,7 +86,10 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         error = np.sqrt(z**2 * (noise * value**2).sum(axis=-1) @ levels**2 + Z95**2 * further)
         guess = guess.clip(plain - error, plain + error)
         # Around both, since the items that people look at were picked for their high measurements.
-        low = np.minimum(plain, guess) - error + lost * row_value.min(axis=-1).clip(max=0)
+        stepped = plain - (error > 0) * largest / 2  # half of a whole step belongs to the noise
+        each = zip(np.minimum(plain, guess) - error, stepped, error / z, strict=True)
+        low = np.stack([ranked(*group, measured.tails) for group in each])
+        low += lost * row_value.min(axis=-1).clip(max=0)
         high = np.maximum(plain, guess) + error + lost * row_value.max(axis=-1).clip(0)
         ends = np.stack([(guess * restored).clip(low, high), low, high])
         ends = np.where(row_value.min(axis=-1) < 0, ends, ends.clip(0))
@@ -97,9 +101,11 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         low, high = domain.ranges.T
         up, down = slots[..., UP], slots[..., DOWN]
         signal = noise[..., UP] + noise[..., DOWN]
-        valued = likely - _part(slots[..., -1], noise[..., -1], likely).clip(0, likely)
-        contrast = _part(up - down, signal, valued).clip(-valued, valued)
-        guess = (high + low) / 2 * (valued @ levels) + (high - low) / 2 * (contrast @ levels)
+        valued = likely - likely_part(slots[..., -1], noise[..., -1], likely).clip(0, likely)
+        contrast, rows = likely_part(up - down, signal, valued), valued @ levels
+        # Clipped as a whole: cell by cell, noise would only raise values near the range's low end.
+        guess = (high + low) / 2 * rows + (high - low) / 2 * (contrast @ levels).clip(-rows, rows)
+        contrast = contrast.clip(-valued, valued)
         # Each value was rounded to an end of its range, or drawn from among rows with none.
         ends = np.stack([high, low, 0 * low], axis=1)
         parts = np.stack([valued + contrast, valued - contrast, 2 * (likely - valued)], -1) / 2
@@ -154,19 +160,6 @@ def _levels_in_use(
         near = used[..., level - 1] & (count[..., level - 1] > _NEXT * sd[..., level - 1])
         used[..., level] |= near & (count[..., level] > _NEXT * sd[..., level] + 0.5)
     return np.asarray(used)
-
-
-def _part(measured: Floats, variance: Floats, whole: Floats) -> Floats:
-    """(groups, items, levels) a part of each ``whole``, drawn toward the item's usual share."""
-    sharp = whole**2 / (whole + variance + TINY)  # the precision of a share
-    share = measured / whole.clip(TINY)
-    overall = np.average(share, weights=sharp + TINY**3)
-    surplus = np.sum(sharp * (sharp * (share - overall) ** 2 - 1)) / max(np.sum(sharp**2), TINY)
-    unlike = np.clip(surplus, *np.square(_UNLIKE))
-    weight = sharp / (1 + unlike * sharp)
-    own = ((weight * share).sum(-1) + overall / unlike) / (weight.sum(-1) + 1 / unlike)
-    expected, prior = whole * own[..., None], whole + unlike * whole**2
-    return np.asarray(expected + (measured - expected) * prior / (prior + variance + TINY))
 
 
 def _lost_rows(

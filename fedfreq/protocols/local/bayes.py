@@ -16,7 +16,7 @@ from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.local import prior
 from fedfreq.protocols.local.likelihood import Likelihood, alike, subset
 from fedfreq.protocols.local.reports import Reports
-from fedfreq.protocols.tails import detected
+from fedfreq.protocols.tails import detected, ranked
 
 _TAIL = 0.025  # the chance of missing at either end of an interval
 _CHUNK = 32  # keys whose grids fit in a processor's cache together
@@ -51,6 +51,7 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     unheld = _at_least(first.present, first.trials, first.base)
     held_by_all = _at_least(first.trials - first.present, first.trials, 1 - first.base - first.gain)
     low[unheld > _TAIL], high[held_by_all > _TAIL] = 0, 1
+    low = ranked(low, first.frequency(), first.frequency_sd())
 
     valued = frequency * users
     if side := reports.side:

@@ -20,7 +20,7 @@ from fedfreq.protocols.losses import Losses
 from fedfreq.protocols.oracles.inputs import OUTSIDE, OVERFLOW
 from fedfreq.protocols.oracles.support import Support
 from fedfreq.protocols.sketch.prior import EM_STEPS, Observations, Prior
-from fedfreq.protocols.tails import detected
+from fedfreq.protocols.tails import detected, ranked
 
 _LEAST_VARIANCE = 1e-3  # keeps an exact measurement's weights finite
 _MOST = 0.5  # of the rows
@@ -65,6 +65,7 @@ class _Counts:
         posterior's holds for the items that rank highest, which noise has favoured."""
         (low, high), (lower, higher) = self.support.interval(), self._posterior.interval()
         low, high = np.minimum(low[: self.items], lower), np.maximum(high[: self.items], higher)
+        low = ranked(low, self._posterior.measured, np.sqrt(self._posterior.variance))
         return low.clip(0), high.clip(0, self.support.users)
 
     def outside(self) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from fedfreq.arrays import Floats
 from fedfreq.protocols.sketch.hedging import hedges
 from fedfreq.protocols.sketch.prior import Z95, Observations
+from fedfreq.protocols.tails import ranked
 
 _SURELY_HELD = 0.01  # an interval leaves out 0 only if noise reaches the measurement so rarely
 # The prior lowers the highest measurements by so many deviations at most. Items that it does not
@@ -44,6 +45,7 @@ class Counts:
             low, high = np.minimum(low, mean), np.maximum(high, mean)
         measured, sd = observed.measured, np.sqrt(observed.variance)
         low = np.where(measured < observed.tails.score(_SURELY_HELD) * sd, 0, low)
+        low = ranked(low, measured, sd, observed.tails)
         if noise:  # limited translation (Efron and Morris, 1971)
             top = np.argpartition(-measured, min(_GUARDED, len(mean) - 1))[:_GUARDED]
             slack = _MOST_SHRINKAGE * observed.variance[top] / math.sqrt(noise * slots)
