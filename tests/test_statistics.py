@@ -178,6 +178,32 @@ def test_a_few_heavy_users_do_not_put_a_rare_item_at_the_top():
         assert (rows["value"] - rows["true"]).abs().max() < rows["true"].max()
 
 
+@pytest.mark.parametrize(("light", "heavy"), [(10, 90), (90, 10)])
+def test_a_sum_follows_heavy_users_whose_values_differ(light, heavy):
+    rng = np.random.default_rng(0)
+    frame = population(rng, np.r_[[80] * 300, rng.geometric(0.5, 14_700)], 30)
+    frame["value"] = np.where(frame["user"] < 300, heavy, light)
+    options = TOTAL | {"value": "value", "domain": range(30), "value_range": (0, 100), "nodes": 4}
+    tables = [run(frame, seed=seed, **options).to_pandas() for seed in range(4)]
+    mean = sum(table["sum"].sum() for table in tables) / sum(t["total"].sum() for t in tables)
+    assert mean == pytest.approx(frame["value"].mean(), rel=0.2)
+
+
+def test_noise_does_not_inflate_sums_near_the_low_end_of_a_generous_range():
+    frame = people(15_000, 30)
+    options = TOTAL | {"value": "value", "domain": range(30), "value_range": (0, 300_000)}
+    sums = [run(frame, seed=s, nodes=4, **options).to_pandas()["sum"].sum() for s in range(12)]
+    assert np.median(sums) < 2 * frame["value"].sum()  # the noise is some 3 times the signal
+
+
+def test_a_group_that_is_lost_in_the_noise_has_frequencies_that_are_possible():
+    frame = pandas.DataFrame({"user": range(6000), "item": np.arange(6000) % 30, "group": "a"})
+    options = {"by": "group", "groups": ["a", "empty"], "domain": range(30), "nodes": 4}
+    for seed in range(5):
+        table = run(frame, seed=seed, **options).to_pandas()
+        assert table.groupby("group")["frequency"].sum().max() < 1.5
+
+
 def test_an_item_that_a_few_users_repeat_has_their_rows_in_its_interval():
     heavy = np.arange(15_000) < 26
     rng, one = np.random.default_rng(0), np.ones(len(heavy), int)

@@ -119,13 +119,23 @@ class Estimate:
 
     @classmethod
     def of_groups(cls, each: Sequence[Self], users: float) -> Self:
-        """Join the estimates for each group of a breakdown, among so many users in all."""
+        """Join the estimates for each group of a breakdown, among so many users in all.
+
+        In a group that is lost in the noise, a frequency is noise over noise. So an item that is
+        not detected is drawn toward its frequency among everyone, wholly if its interval is 0 to 1.
+        """
+        sizes = np.array([group.users for group in each])
         arrays: dict[str, Any] = {
             name: np.concatenate([getattr(group, name) for group in each])
             for name, value in vars(each[0]).items()
             if isinstance(value, np.ndarray)
         }
-        return cls(users, **arrays, group_users=np.array([group.users for group in each]))
+        if "detected" in arrays:
+            own, low, high = arrays["frequency"], arrays["low"], arrays["high"]
+            overall = np.tile(sizes @ own.reshape(len(each), -1) / sizes.sum(), len(each))
+            doubt = (high - low) ** 2 * ~arrays["detected"]
+            arrays["frequency"] = own + doubt * (overall.clip(low, high) - own)
+        return cls(users, **arrays, group_users=sizes)
 
 
 Estimator = Callable[[Sequence[RoundSum[Any]], Domain], Estimate]
