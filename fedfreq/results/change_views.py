@@ -28,6 +28,7 @@ class Changes:
         return [
             (row := self.table.slice(at, 1).to_pylist()[0])
             | {name.removeprefix(self.prefix): row[name] for name in row if self.prefix in name}
+            | {"changed": bool(sure[at] > 0)}
             for at in order[:rows].tolist()
             if sure[at] > -np.inf
         ]
@@ -45,8 +46,9 @@ class Changes:
         return [(title, self._cells(some, longest)) for title, some in apart if some]
 
     def tally(self) -> str:
-        changed, low = (self.table[self.prefix + name] for name in ("changed", "low"))
-        return f"{changed.to_numpy().sum():,} of {len(low) - low.null_count:,} in {self.name}"
+        low, high = self._ends()
+        changed, known = (low > 0) | (high < 0), ~np.isnan(low)
+        return f"{changed.sum():,} of {known.sum():,} in {self.name}"
 
     def _ends(self) -> tuple[Floats, Floats]:
         return self.table[f"{self.prefix}low"].to_numpy(), self.table[
