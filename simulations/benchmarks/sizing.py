@@ -237,7 +237,8 @@ def measure(parts: list[str], folder: Path, words: Path | None, ratings: Path | 
             ),
             "linear, 20,000, epsilon 2": (("linear", {}), {"users": 20_000, "epsilon": 2}),
         }
-        plans(cases | {name: (source, {"nodes": 6}) for name, source in several.items()})
+        listed = {"nodes": 6, "domain": "data"}
+        plans(cases | {name: (source, listed) for name, source in several.items()})
 
 
 def main() -> None:
