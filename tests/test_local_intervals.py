@@ -37,7 +37,7 @@ def without_values(users, missing):
     return replace(users, value=np.where(missing, 0, users.value), missing=missing)
 
 
-@pytest.mark.parametrize("name", list(POPULATIONS)[:8])
+@pytest.mark.parametrize("name", [*list(POPULATIONS)[:8], "6,000 of 8,000 draw 30 rare items"])
 def test_pckv_holds_the_truth_whoever_is_past_the_bound(name):
     wide, narrow = POPULATIONS[name], over_100_keys(POPULATIONS[name])
     cases = (narrow, 4, None), (narrow, 4, 1), (narrow, 1, 2), (wide, 1, None), (wide, 4, 4)

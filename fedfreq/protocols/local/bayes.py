@@ -60,7 +60,13 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
         mean[1:] = losses.mean_interval(mean[0], mean[1], mean[2], valued, high * users)
         kept = (users * share for share in (frequency, low, high, first.frequency_sd()))
         frequency, low, high = ((count / users).clip(0, 1) for count in losses.restored(*kept))
-    return reports.estimate(frequency, mean[0], (low, high), mean[1:], detected(unheld))
+    return reports.estimate(frequency, mean[0], (low, high), _to_ends(*mean[1:]), detected(unheld))
+
+
+def _to_ends(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """All of a key's holders may give the top value, which a smooth posterior only comes near."""
+    near = _TAIL * (high - low)
+    return np.where(low < near - 1, -1, low), np.where(high > 1 - near, 1, high)
 
 
 def _at_least(hits: Floats, trials: Floats, chance: float) -> Floats:
