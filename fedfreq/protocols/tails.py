@@ -8,11 +8,12 @@ from scipy.special import ndtr, roots_genlaguerre
 
 from fedfreq.arrays import Bools, Floats
 
+MISS = 0.025  # the chance of missing at either end of an interval
 FALSE_DISCOVERIES = 0.03  # 5% is promised; the rest allows for tails known only roughly
 _NODES = 8  # of the quadrature; they follow a Laplace tail down to a chance of about 1e-7
 _NORMAL, _HEAVIEST = 0.05, 6.0  # the range of excess kurtosis that is told apart
 _SCORES = np.linspace(0, 30, 601)
-_ONE_SIDE, _PASSES = 0.025, 3
+_PASSES = 3  # in which `ranked` narrows down an item's rivals
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def ranked(low: Floats, measured: Floats, sd: Floats, tails: Tails = NORMAL) -> 
     rank, end = len(low) - ordered.searchsorted(measured[at]), np.full(len(at), -np.inf)
     for _ in range(_PASSES):
         rivals = len(low) - ordered.searchsorted(end)
-        end = measured[at] - sd[at] * tails.score(_ONE_SIDE * rank / rivals)
+        end = measured[at] - sd[at] * tails.score(MISS * rank / rivals)
     lowered = low.copy()
     lowered[at] = np.where(rivals > rank, end.clip(0, low[at]), low[at])
     return lowered

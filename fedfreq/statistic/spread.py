@@ -12,7 +12,7 @@ import numpy as np
 
 from fedfreq.arrays import TINY, Floats, Ints
 from fedfreq.protocols.sketch.prior import Z95
-from fedfreq.protocols.tails import Tails
+from fedfreq.protocols.tails import MISS, Tails
 from fedfreq.statistic.shapes import joined, likeliest
 
 _ROUNDING = 1e-9  # of a user
@@ -174,7 +174,7 @@ class Spread:
 
     @cached_property
     def _z(self) -> float:
-        return max(float(self.tails.score(0.025)), Z95)
+        return max(float(self.tails.score(MISS)), Z95)
 
     def _finished(self, found: Floats, least: float, most: float) -> Floats:
         """Within the limits, and with each interval around its estimate."""

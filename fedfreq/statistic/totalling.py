@@ -15,7 +15,7 @@ from fedfreq.protocols.histogram import Histogram
 from fedfreq.protocols.losses import ONE_SIDED
 from fedfreq.protocols.measurements import DOWN, UP, Measured, Stratum
 from fedfreq.protocols.sketch.prior import Z95
-from fedfreq.protocols.tails import ranked
+from fedfreq.protocols.tails import MISS, ranked
 from fedfreq.statistic.answer import Answer
 from fedfreq.statistic.levels import likely_counts
 from fedfreq.statistic.parts import likely_part
@@ -50,7 +50,7 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         seen, unsure, holders.ravel(), measured.tails
     )
     likely *= used
-    weight, z = levels * used, max(float(measured.tails.score(0.025)), Z95)
+    weight, z = levels * used, max(float(measured.tails.score(MISS)), Z95)
     held_sd = np.sqrt((variance * used).sum(axis=-1))
     most_held = (count * used).sum(axis=-1) + z * held_sd
     lost = np.stack(
@@ -85,8 +85,8 @@ def totals(measured: Measured, domain: Domain, levels: Ints, cells: int) -> Answ
         further = scatter + (rounding + unseen.sum(axis=-1)) * largest**2
         error = np.sqrt(z**2 * (noise * value**2).sum(axis=-1) @ levels**2 + Z95**2 * further)
         guess = guess.clip(plain - error, plain + error)
-        # Around both, since the items that people look at were picked for their high measurements.
         stepped = plain - (error > 0) * largest / 2  # half of a whole step belongs to the noise
+        # Around both, since the items that people look at were picked for their high measurements.
         each = zip(np.minimum(plain, guess) - error, stepped, error / z, strict=True)
         low = np.stack([ranked(*group, measured.tails) for group in each])
         low += lost * row_value.min(axis=-1).clip(max=0)

@@ -16,9 +16,8 @@ from fedfreq.protocols.base import Estimate, RoundSum
 from fedfreq.protocols.local import prior
 from fedfreq.protocols.local.likelihood import Likelihood, alike, subset
 from fedfreq.protocols.local.reports import Reports
-from fedfreq.protocols.tails import detected, ranked
+from fedfreq.protocols.tails import MISS, detected, ranked
 
-_TAIL = 0.025  # the chance of missing at either end of an interval
 _CHUNK = 32  # keys whose grids fit in a processor's cache together
 _TRAINING_SAMPLE = 1500  # about the most groups of keys that the prior is learnt from
 
@@ -50,7 +49,7 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
     first = reports.passes[0][1]
     unheld = _at_least(first.present, first.trials, first.base)
     held_by_all = _at_least(first.trials - first.present, first.trials, 1 - first.base - first.gain)
-    low[unheld > _TAIL], high[held_by_all > _TAIL] = 0, 1
+    low[unheld > MISS], high[held_by_all > MISS] = 0, 1
     low = ranked(low, first.frequency(), first.frequency_sd())
 
     valued = frequency * users
@@ -65,7 +64,7 @@ def bayes(sums: Sequence[RoundSum[Any]], domain: Domain) -> Estimate:
 
 def _to_ends(low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """All of a key's holders may give the top value, which a smooth posterior only comes near."""
-    near = _TAIL * (high - low)
+    near = MISS * (high - low)
     return np.where(low < near - 1, -1, low), np.where(high > 1 - near, 1, high)
 
 
@@ -103,6 +102,6 @@ def _posterior(likelihood: Likelihood, learnt: Floats, flat: Floats) -> Floats:
     for axis, kept in ((likelihood.frequency, "kfm->kf"), (likelihood.mean, "kfm->km")):
         masses = [np.einsum(kept, joint) for joint in joints]
         estimate = axis.mean(masses[0])
-        ends = [estimate, *(axis.quantile(mass, q) for mass in masses for q in (_TAIL, 1 - _TAIL))]
+        ends = [estimate, *(axis.quantile(mass, q) for mass in masses for q in (MISS, 1 - MISS))]
         rows += [estimate, np.min(ends, axis=0), np.max(ends, axis=0)]
     return np.array(rows)

@@ -62,7 +62,7 @@ class _Counts:
 
     def interval(self) -> tuple[Floats, Floats]:
         """The measurement's own interval holds for any item that was named beforehand. The
-        posterior's holds for the items that rank highest, which noise has favoured."""
+        posterior's and `ranked` allow for the items that rank highest, which noise has favoured."""
         (low, high), (lower, higher) = self.support.interval(), self._posterior.interval()
         low, high = np.minimum(low[: self.items], lower), np.maximum(high[: self.items], higher)
         low = ranked(low, self._posterior.measured, np.sqrt(self._posterior.variance))

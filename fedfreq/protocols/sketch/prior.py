@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from fedfreq.arrays import Floats, Ints
-from fedfreq.protocols.tails import NORMAL, Tails
+from fedfreq.protocols.tails import MISS, NORMAL, Tails
 
 Z95 = 1.959964
 EM_STEPS = 50  # enough for a prior that is learned from its first guess
@@ -168,11 +168,11 @@ class Observations:
         below = share.cumsum(axis=1)
         bins = np.arange(len(share))
         ends = []
-        for side, level in ((-1, 0.025), (1, 0.975)):
+        for side, level in ((-1, MISS), (1, 1 - MISS)):
             k = (below >= level).argmax(axis=1)
             end = centre[bins, k] + side * np.sqrt(within[bins, k])
             ends.append(np.where(overlap, means + side * Z95 * np.sqrt(variances), end[self._bin]))
-        error = self.tails.score(0.025) * np.sqrt(self.variance)
+        error = self.tails.score(MISS) * np.sqrt(self.variance)
         low, high = (
             np.minimum(ends[0], self.measured - error),
             np.maximum(ends[1], self.measured + error),
